@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.21)
+project(braid LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+# One extension module for each instruction set. In a shared module the linker could pick the AVX2 copy of an
+# inline function for the portable kernels.
+function(add_kernels isa)
+  nanobind_add_module(_${isa} STABLE_ABI NOMINSIZE NB_DOMAIN braid_${isa} ${sources})
+  string(TOUPPER ${isa} upper)
+  target_include_directories(_${isa} PRIVATE csrc)
+  target_compile_definitions(_${isa} PRIVATE BRAID_MODULE=_${isa} BRAID_${upper})
+  # Contraction would let the compiler round one sum differently in two copies of a loop.
+  target_compile_options(_${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers ${ARGN})
+  target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _${isa} LIBRARY DESTINATION braid/backends/native)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()

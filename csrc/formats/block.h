@@ -1,0 +1,60 @@
+// What a weight format is made of.
+//
+// A file stores each row of a matrix as blocks. In memory, kLanes rows form a panel, whose blocks are interleaved
+// field by field, so that one vector load reads the same field of every row:
+//
+//   file    row 0 | d | word | word | ...         panel | d d .. d | word word .. word | word word .. word | ...
+//           row 1 | d | word | word | ...                 ^ rows 0, 1, ..
+//
+// A lane is therefore an output. No sum crosses lanes, and a decoder reads like the file format's definition.
+//
+// A format is a struct with:
+//   kName, kWeights, kBytes   its name and the size of one row's block
+//   is_half(offset)           whether the field at this byte is 2 bytes wide rather than 4
+//   prepare(block)            optional: moves bits within a row's block as it is loaded
+// and either `F32 decode(Block)`, for floats, or the constants of `Integers` and `Group decode(Block, group)`.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace braid {
+
+// One block of each row in a panel. Offsets are those of the file format.
+struct Block {
+  const uint8_t* bytes;
+
+  BRAID_INLINE const uint8_t* field(int offset) const { return bytes + offset * kLanes; }
+  BRAID_INLINE U32 word(int offset) const { return load<U32>(field(offset)); }
+  BRAID_INLINE F32 half(int offset) const { return load_half(field(offset)); }
+};
+
+inline constexpr int kGroup = 32;  // weights, or activations, that are summed as integers
+
+// kGroup consecutive weights of each row in a panel: weight = scale * (code - kZero) - offset.
+struct Group {
+  U32 codes[kGroup / 4];  // one byte a code
+  F32 scales[2];          // the second serves the last 16 codes of a format with kScales == 2
+  F32 offset;
+};
+
+// Defaults for the formats that decode to a Group.
+struct Integers {
+  static constexpr int kBits = 4;  // codes are unsigned, except that 8 means signed
+  static constexpr int kZero = 0;
+  static constexpr int kScales = 1;
+  static constexpr bool kHasOffset = false;
+};
+
+template <class Format>
+concept IntegerFormat = std::is_base_of_v<Integers, Format>;
+
+// Moves kWidth bits of every byte from position `from` to position `to`, and clears the others.
+template <int kWidth>
+BRAID_INLINE U32 byte_bits(U32 bytes, int from, int to = 0) {
+  return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << kWidth) - 1) << to) * 0x01010101u;
+}
+
+BRAID_INLINE F32 unsigned_byte(U32 bytes, int index) { return to_float(I32(bytes >> 8 * index & 0xff)); }
+BRAID_INLINE F32 signed_byte(U32 bytes, int index) { return to_float(I32(bytes << (24 - 8 * index)) >> 24); }
+
+}  // namespace braid

@@ -1,0 +1,29 @@
+// Unquantized weights. A block is one number.
+#pragma once
+
+#include "formats/block.h"
+
+namespace braid::formats {
+
+template <int kSize>
+struct Floats {
+  static constexpr int kWeights = 1, kBytes = kSize;
+  static constexpr bool is_half(int) { return kSize == 2; }
+};
+
+struct Float32 : Floats<4> {
+  static constexpr auto kName = "F32";
+  static BRAID_INLINE F32 decode(Block block) { return F32(block.word(0)); }
+};
+
+struct Float16 : Floats<2> {
+  static constexpr auto kName = "F16";
+  static BRAID_INLINE F32 decode(Block block) { return block.half(0); }
+};
+
+struct BFloat16 : Floats<2> {
+  static constexpr auto kName = "BF16";
+  static BRAID_INLINE F32 decode(Block block) { return F32(load_u16(block.field(0)) << 16); }
+};
+
+}  // namespace braid::formats

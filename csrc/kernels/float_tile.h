@@ -1,0 +1,55 @@
+// The float32 microkernel, shared by unquantized weights and both products of attention.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace braid {
+namespace detail {
+
+template <int kRows, int kVectors, class Right>
+BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Right right, int vector, float* out,
+                             size_t stride, bool accumulate) {
+  F32 sums[kRows][kVectors];
+  const float* rows[kRows];
+  BRAID_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = left[r] + begin;
+    BRAID_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = accumulate ? load(out + r * stride + (vector + v) * kLanes) : F32{};
+  }
+  for (int k = 0; k < depth; ++k) {
+    // The shorter side is the inner loop, so that its values and the sums fit 16 registers.
+    BRAID_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) {
+      const int r = kRows < kVectors ? at % kRows : at / kVectors, v = kRows < kVectors ? at / kRows : at % kVectors;
+      sums[r][v] = fma(splat(rows[r][k]), right(k, vector + v), sums[r][v]);
+    }
+    right.prefetch(k, vector, kVectors);
+  }
+  BRAID_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    BRAID_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(out + r * stride + (vector + v) * kLanes, sums[r][v]);
+  }
+}
+
+}  // namespace detail
+
+// out[r][v] (+)= the sum over k < depth of left[r][begin + k] * right(k, v), where v counts vectors.
+// Every sum runs in order of k, so the tile shape never shows in the result.
+template <int kRows = 6, class Right>
+void multiply_floats(const float* const* left, int rows, int begin, int depth, Right right, int vectors, float* out,
+                     size_t stride, bool accumulate) {
+  constexpr int kVectors = kRows > 3 ? 2 : 4;
+  for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows * stride) {
+    int vector = 0;
+    for (; vector + kVectors <= vectors; vector += kVectors)
+      detail::float_tile<kRows, kVectors>(left, begin, depth, right, vector, out, stride, accumulate);
+    for (; vector < vectors; ++vector)
+      detail::float_tile<kRows, 1>(left, begin, depth, right, vector, out, stride, accumulate);
+  }
+  if constexpr (kRows > 1)
+    if (rows > 0) multiply_floats<kRows - 1>(left, rows, begin, depth, right, vectors, out, stride, accumulate);
+}
+
+}  // namespace braid

@@ -1,0 +1,42 @@
+#include "kernels/ops.h"
+#include "kernels/products.h"
+
+namespace braid {
+
+Linear::Linear(MatrixPtr weights, std::vector<float> biases, float factor)
+    : matrix(std::move(weights)), bias(std::move(biases)), scale(factor) {
+  require(bias.empty() || bias.size() == size_t(matrix->rows()), "linear: a bias has one value for each output");
+  bias.resize(round_up(bias.size(), kStrip));
+}
+
+void Linear::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
+  matrix->multiply(strip, tokens, out, stride);
+  if (bias.empty() && scale == 1) return;
+  for (int token = 0; token < tokens.count; ++token, out += stride)
+    for (int at = 0; at < kStrip; at += kLanes)
+      store(out + at, (load(out + at) + (bias.empty() ? F32{} : load(&bias[strip * kStrip + at]))) * scale);
+}
+
+Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) {
+  require(layers.size() == outs.size(), "linear: each layer has an output");
+  bool quantize = false;
+  for (size_t index = 0; index < layers.size(); ++index) {
+    const Matrix& matrix = *layers[index].matrix;
+    require(matrix.columns() == x->width() && matrix.rows() == outs[index]->width(), "linear: the shapes differ");
+    quantize |= matrix.is_quantized();
+  }
+  return {[=](Workspace& work, const Batch&) {
+    const Inputs inputs = Inputs::of(work, work.scratch[0], *x, quantize);
+    Products products;
+    for (size_t index = 0; index < layers.size(); ++index) {
+      outs[index]->resize(x->rows());
+      products.add(int(index), *layers[index].matrix, 0, x->rows());
+    }
+    products.run(work.pool, [&](int index, int strip, int first, int count) {
+      const Tensor& out = *outs[index];
+      layers[index].multiply(strip, inputs.slice(first, count), out.row(first) + strip * kStrip, out.stride());
+    });
+  }};
+}
+
+}  // namespace braid

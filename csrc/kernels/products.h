@@ -1,0 +1,79 @@
+// How matrix products are cut into tasks. A task is one strip of one matrix for a tile of tokens, with the whole
+// of the inner dimension, so no sum depends on the threads.
+#pragma once
+
+#include "kernels/matrix.h"
+#include "runtime/step.h"
+
+namespace braid {
+
+// Rows that are about to be multiplied, as pointers to both of their forms.
+class Inputs {
+ public:
+  // Consecutive rows. `groups` may be null if no matrix is quantized, and `floats` if all are.
+  Inputs(int rows, int width, const float* floats, size_t stride, const InputGroup* groups) {
+    floats_.reserve(rows), groups_.reserve(rows);
+    for (size_t row = 0; row < size_t(rows); ++row) {
+      floats_.push_back(floats ? floats + row * stride : nullptr);
+      groups_.push_back(groups ? groups + row * (width / kGroup) : nullptr);
+    }
+  }
+
+  // The rows of `all` that `order` lists.
+  Inputs(const Inputs& all, std::span<const int> order) {
+    floats_.reserve(order.size()), groups_.reserve(order.size());
+    for (const int row : order) floats_.push_back(all.floats_[row]), groups_.push_back(all.groups_[row]);
+  }
+
+  static Inputs of(Workspace& work, Scratch& scratch, const Tensor& x, bool quantize) {
+    const size_t per_row = x.width() / kGroup;
+    InputGroup* groups = quantize ? scratch.reserve<InputGroup>(x.rows() * per_row) : nullptr;
+    if (quantize)
+      work.for_rows(x.rows(), x.width(), [&](int row) {
+        for (size_t at = 0; at < per_row; ++at) quantize_group(x.row(row) + at * kGroup, groups[row * per_row + at]);
+      });
+    return Inputs(x.rows(), x.width(), x.row(0), x.stride(), groups);
+  }
+
+  Tokens slice(int first, int count) const { return {count, &floats_[first], &groups_[first]}; }
+
+ private:
+  std::vector<const float*> floats_;
+  std::vector<const InputGroup*> groups_;
+};
+
+// The tasks of several products, to be run as one job.
+class Products {
+ public:
+  // Product number `id` takes `count` rows, from `first` on, through a matrix of this shape.
+  void add(int id, const Matrix& shape, int first, int count) {
+    // A tile's activations are read again for every strip, so they should stay in the second-level cache.
+    const int row_bytes =
+        shape.is_quantized() ? shape.columns() / kGroup * int(sizeof(InputGroup)) : 4 * shape.columns();
+    const int limit = std::clamp((256 << 10) / row_bytes, 24, kMaxTokens - 4);
+    const int size = count > limit ? round_up(ceil_div(count, ceil_div(count, limit)), 6) : count;
+    for (int done = 0; done < count; done += size) {
+      tiles_.push_back({id, first + done, std::min(size, count - done), num_tasks_});
+      num_tasks_ += shape.num_strips();
+    }
+  }
+
+  // Calls task(id, strip, first row, row count).
+  template <class Task>
+  void run(Pool& pool, const Task& task) const {
+    pool.run(num_tasks_, [&](int index, int) {
+      const Tile& tile = std::partition_point(tiles_.begin(), tiles_.end(),
+                                              [&](const Tile& each) { return each.first_task <= index; })[-1];
+      task(tile.id, index - tile.first_task, tile.first, tile.count);
+    });
+  }
+
+ private:
+  struct Tile {
+    int id, first, count, first_task;
+  };
+  std::vector<Tile> tiles_;
+  int num_tasks_ = 0;
+};
+
+}  // namespace braid

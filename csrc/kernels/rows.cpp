@@ -1,0 +1,109 @@
+// Ops that treat each row on its own.
+#include <cmath>
+
+#include "kernels/ops.h"
+
+namespace braid {
+
+Op embed(MatrixPtr table, float scale, TensorPtr out) {
+  require(out->width() == table->columns(), "embed: the output has the table's width");
+  return {[=](Workspace& work, const Batch& batch) {
+    for (const int id : batch.token_ids) require(id >= 0 && id < table->rows(), "a token is outside the vocabulary");
+    out->resize(batch.num_rows());
+    work.for_rows(out->rows(), out->width(), [&](int row) {
+      float* to = out->row(row);
+      table->decode_row(batch.token_ids[row], to);
+      for (int at = 0; at < out->width(); at += kLanes) store(to + at, load(to + at) * scale);
+    });
+  }};
+}
+
+Op take_logit_rows(TensorPtr x, TensorPtr out) {
+  require(out->width() == x->width(), "take_logit_rows: the widths differ");
+  return {[=](Workspace& work, const Batch& batch) {
+    require(x->rows() == batch.num_rows(), "take_logit_rows: the input has a row for each token");
+    out->resize(int(batch.logit_rows.size()));
+    work.for_rows(out->rows(), out->width(),
+                  [&](int row) { std::copy_n(x->row(batch.logit_rows[row]), x->width(), out->row(row)); });
+  }};
+}
+
+Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out) {
+  require(y->width() == x->width() && out->width() == x->width(), "add: the widths differ");
+  return {[=](Workspace& work, const Batch&) {
+    require(x->rows() == y->rows(), "add: the row counts differ");
+    out->resize(x->rows());
+    const int width = x->width();
+    work.for_rows(x->rows(), width, [&](int row) {
+      const float *left = x->row(row), *right = y->row(row);
+      float* to = out->row(row);
+      for (int at = 0; at < width; at += kLanes) store(to + at, fma(load(right + at), splat(scale), load(left + at)));
+    });
+  }};
+}
+
+Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out) {
+  require(!weight.empty() && x->width() % weight.size() == 0 && out->width() == x->width(),
+          "norm: a row is a whole number of heads");
+  return {[=](Workspace& work, const Batch&) {
+    out->resize(x->rows());
+    const int width = int(weight.size());
+    work.for_rows(x->rows(), x->width(), [&](int row) {
+      for (int head = 0; head < x->width(); head += width) {
+        const float *from = x->row(row) + head, *gain = weight.data();
+        float* to = out->row(row) + head;
+        F32 squares{};
+        for (int at = 0; at < width; at += kLanes) {
+          const F32 value = load_upto(from + at, width - at);
+          squares = fma(value, value, squares);
+        }
+        const float inverse = 1 / std::sqrt(reduce_sum(squares) / float(width) + eps);
+        for (int at = 0; at < width; at += kLanes)
+          store_upto(to + at, width - at,
+                     load_upto(from + at, width - at) * inverse * load_upto(gain + at, width - at));
+      }
+    });
+  }};
+}
+
+Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out) {
+  require(size_t(out->width()) == 2 * frequencies.size(), "rope_angles: a frequency has a cosine and a sine");
+  return {[=](Workspace& work, const Batch& batch) {
+    out->resize(batch.num_rows());
+    work.for_rows(out->rows(), 16 * out->width(), [&](int row) {
+      float *cosines = out->row(row), *sines = cosines + frequencies.size();
+      for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+        const float angle = float(batch.positions[row]) * frequencies[pair];
+        cosines[pair] = amplitude * std::cos(angle);
+        sines[pair] = amplitude * std::sin(angle);
+      }
+    });
+  }};
+}
+
+Op rope(TensorPtr x, TensorPtr angles, int head_width, TensorPtr out) {
+  require(head_width >= angles->width() && x->width() % head_width == 0 && out->width() == x->width(),
+          "rope: a row is a whole number of heads, each at least as wide as its rotary part");
+  return {[=](Workspace& work, const Batch&) {
+    require(x->rows() == angles->rows(), "rope: the row counts differ");
+    out->resize(x->rows());
+    const int pairs = angles->width() / 2;
+    work.for_rows(x->rows(), x->width(), [&](int row) {
+      const float *cosines = angles->row(row), *sines = cosines + pairs;
+      for (int head = 0; head < x->width(); head += head_width) {
+        const float* from = x->row(row) + head;
+        float* to = out->row(row) + head;
+        for (int at = 0; at < pairs; at += kLanes) {
+          const int left = pairs - at;
+          const F32 first = load_upto(from + at, left), second = load_upto(from + pairs + at, left);
+          const F32 cosine = load_upto(cosines + at, left), sine = load_upto(sines + at, left);
+          store_upto(to + at, left, first * cosine - second * sine);
+          store_upto(to + pairs + at, left, second * cosine + first * sine);
+        }
+        std::copy(from + 2 * pairs, from + head_width, to + 2 * pairs);
+      }
+    });
+  }};
+}
+
+}  // namespace braid

@@ -1,0 +1,33 @@
+// Choosing tokens from logits. braid/sampling.py defines Draw, Sample and the noise.
+#pragma once
+
+#include <optional>
+
+#include "runtime/step.h"
+
+namespace braid {
+
+struct Draw {
+  float temperature, top_p, min_p;
+  int top_k;
+  uint64_t key;
+  std::vector<std::pair<int, float>> biases;
+  float repetition_penalty;
+  std::vector<int> repeated;
+  std::vector<std::pair<int, float>> penalties;
+  int given_token;                  // -1: choose one
+  std::optional<int> num_logprobs;  // -1: the whole vocabulary
+};
+
+struct Sample {
+  int token = -1;  // stays -1 if the logits are not finite, or none is allowed
+  float logprob = 0;
+  int rank = 0;
+  std::vector<int> top_tokens;
+  std::vector<float> top_logprobs;
+};
+
+// One draw for each row of the logits. No step sorts the vocabulary: each is a vector pass over it.
+std::vector<Sample> sample(Workspace& work, const Tensor& logits, const std::vector<Draw>& draws);
+
+}  // namespace braid

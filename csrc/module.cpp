@@ -1,0 +1,137 @@
+// The Python face of the kernels; braid/backends/native is its only user.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernels/kv_cache.h"
+#include "kernels/ops.h"
+#include "kernels/sample.h"
+#include "runtime/bandwidth.h"
+
+namespace nb = nanobind;
+using namespace braid;
+namespace braid {
+extern int g_distance, g_mode;
+}
+
+namespace {
+
+template <class T, int kDimensions = 1>
+using Array = nb::ndarray<const T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<int32_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T, class... Traits>
+std::span<const T> view(const nb::ndarray<const T, Traits...>& array) {
+  return {array.data(), array.size()};
+}
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+void replay(const Program& program, Workspace& work, const Ints& token_ids, const Ints& positions,
+            const Ints& row_starts, const Ints& pages, const Ints& page_starts, const Ints& logit_rows) {
+  const Batch batch{view(token_ids), view(positions),   view(row_starts),
+                    view(pages),     view(page_starts), view(logit_rows)};
+  batch.check();
+  for (const Op& op : program.ops) op.run(work, batch);
+}
+
+void write_tensor(Tensor& tensor, const Array<float, 2>& values) {
+  require(values.shape(1) == size_t(tensor.width()) && values.shape(0) <= 1 << 20, "the array does not fit the tensor");
+  tensor.resize(int(values.shape(0)));
+  for (int row = 0; row < tensor.rows(); ++row) std::copy_n(&values(row, 0), tensor.width(), tensor.row(row));
+}
+
+auto read_tensor(const Tensor& tensor) {
+  return nb::ndarray<nb::numpy, float>(tensor.row(0), {size_t(tensor.rows()), size_t(tensor.width())}, nb::handle(),
+                                       {int64_t(tensor.stride()), 1})
+      .cast(nb::rv_policy::copy);
+}
+
+template <class T>
+nb::bytes as_bytes(const std::vector<T>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(T));
+}
+
+// Takes braid.sampling.Draw tuples. Gives (token, logprob, rank, int32 bytes, float32 bytes) for each.
+nb::list sample_rows(Workspace& work, const Tensor& logits, const nb::list& tuples) {
+  std::vector<Draw> draws(tuples.size());
+  for (size_t row = 0; row < draws.size(); ++row) {
+    const nb::object tuple = tuples[row];
+    const auto unpack = [&]<class... Fields>(Fields&... fields) {
+      int index = 0;
+      ((fields = nb::cast<Fields>(tuple[index++])), ...);
+    };
+    Draw& draw = draws[row];
+    unpack(draw.temperature, draw.top_p, draw.min_p, draw.top_k, draw.key, draw.biases, draw.repetition_penalty,
+           draw.repeated, draw.penalties, draw.given_token, draw.num_logprobs);
+  }
+  std::vector<Sample> samples;
+  {
+    nb::gil_scoped_release released;
+    samples = sample(work, logits, draws);
+  }
+  nb::list results;
+  for (const Sample& each : samples)
+    results.append(
+        nb::make_tuple(each.token, each.logprob, each.rank, as_bytes(each.top_tokens), as_bytes(each.top_logprobs)));
+  return results;
+}
+
+// Best first.
+std::vector<std::string> supported_instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+#endif
+  names.push_back("portable");
+  return names;
+}
+
+}  // namespace
+
+#define BRAID_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
+
+BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
+  m.def("tune", [](int d, int mode) { g_distance = d, g_mode = mode; });
+  nb::set_leak_warnings(false);  // a model that lives until exit is no leak
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.def("supported_instruction_sets", supported_instruction_sets);
+  m.def("measure_read_bandwidth", measure_read_bandwidth, WithoutGil());
+
+  nb::class_<Workspace>(m, "Workspace").def(nb::init<int>());
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Tensor>(m, "Tensor").def(nb::init<int>()).def("write", write_tensor).def("read", read_tensor);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<Arena&, const std::string&, int, int>())
+      .def(
+          "fill",
+          [](Matrix& matrix, int first_row, const Array<uint8_t, 2>& rows) { matrix.fill(first_row, view(rows)); },
+          WithoutGil());
+  nb::class_<Linear>(m, "Linear").def(nb::init<MatrixPtr, std::vector<float>, float>());
+  nb::class_<Mlp>(m, "Mlp").def(nb::init<Linear, Linear, Linear>());
+  nb::class_<KVLayer::Shape>(m, "KVShape").def(nb::init<int, int, int>());
+  nb::class_<KVLayer>(m, "KVLayer").def_static("allocate", KVLayer::allocate);
+  nb::class_<Op>(m, "Op");
+  nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>()).def("replay", replay, WithoutGil());
+
+  m.def("embed", embed);
+  m.def("take_logit_rows", take_logit_rows);
+  m.def("add", add);
+  m.def("norm", norm);
+  m.def("rope_angles", rope_angles);
+  m.def("rope", rope);
+  m.def("linear", linear);
+  m.def("gated_mlp", gated_mlp);
+  m.def("route", route);
+  m.def("experts", experts);
+  m.def("attention", attention);
+  m.def("sample", sample_rows);
+}

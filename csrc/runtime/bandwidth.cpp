@@ -1,0 +1,39 @@
+#include "runtime/bandwidth.h"
+
+#include <chrono>
+
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+#include "simd/simd.h"
+
+namespace braid {
+
+double measure_read_bandwidth(int num_threads) {
+  constexpr size_t kChunk = size_t{4} << 20;
+  const int num_chunks = std::max(128, 8 * num_threads);  // well beyond the last-level cache
+  const Bytes memory = map_memory(num_chunks * kChunk);
+  Pool pool(num_threads);
+  pool.run(num_chunks, [&](int chunk, int) { std::memset(&memory[chunk * kChunk], chunk + 1, kChunk); });
+
+  double best = 0;
+  for (int round = 0; round < 3; ++round)
+    for (const size_t num_streams : {1, 2, 4, 8}) {
+      const size_t length = kChunk / num_streams - 17 * 64;  // uneven, so that streams use different cache sets
+      const auto start = std::chrono::steady_clock::now();
+      pool.run(num_chunks, [&](int chunk, int) {
+        const uint8_t* bytes = &memory[chunk * kChunk];
+        U32 seen{};
+        for (size_t at = 0; at < length; at += 64)
+          for (size_t stream = 0; stream < num_streams; ++stream) {
+            __builtin_prefetch(bytes + stream * length + at + 1024);
+            seen |= load<U32>(bytes + stream * length + at);
+          }
+        [[maybe_unused]] volatile uint32_t sink = reduce_sum(seen);
+      });
+      const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+      best = std::max(best, double(num_chunks * num_streams * length) / seconds.count());
+    }
+  return best;
+}
+
+}  // namespace braid

@@ -1,0 +1,37 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+#include "simd/simd.h"
+
+namespace braid {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kSlab = size_t{256} << 20;
+
+Bytes map_memory(size_t size) {
+  const bool huge = size >= kHugePage;
+  const size_t mapped = huge ? round_up(size, kHugePage) + kHugePage : std::max<size_t>(size, 1);
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (base == MAP_FAILED) throw std::bad_alloc();
+  auto* start = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(base), huge ? kHugePage : 1));
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(start, round_up(size, kHugePage), MADV_HUGEPAGE);
+#endif
+  return Bytes(start, [base, mapped](uint8_t*) { munmap(base, mapped); });
+}
+
+Bytes Arena::allocate(size_t size) {
+  size = round_up(size, 64);
+  if (used_ + size > size_) {
+    slab_ = map_memory(std::max(size, kSlab));
+    size_ = std::max(size, kSlab);
+    used_ = 0;
+  }
+  used_ += size;
+  return Bytes(slab_, slab_.get() + used_ - size);
+}
+
+}  // namespace braid

@@ -1,0 +1,42 @@
+// Memory straight from the kernel: zeroed, resident only once touched, and on huge pages where there are any.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace braid {
+
+using Bytes = std::shared_ptr<uint8_t[]>;
+
+Bytes map_memory(size_t size);
+
+// Packs many weights into few mappings, so that small ones lie on huge pages too. A mapping is returned to the
+// system with the last allocation in it.
+class Arena {
+ public:
+  Bytes allocate(size_t size);
+
+ private:
+  Bytes slab_;
+  size_t used_ = 0, size_ = 0;
+};
+
+// Working memory that grows on demand and keeps nothing when it does.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > size_) {
+      bytes_ = map_memory(2 * count * sizeof(T));
+      size_ = 2 * count * sizeof(T);
+    }
+    return reinterpret_cast<T*>(bytes_.get());
+  }
+
+ private:
+  Bytes bytes_;
+  size_t size_ = 0;
+};
+
+}  // namespace braid

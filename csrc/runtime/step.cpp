@@ -1,0 +1,22 @@
+#include "runtime/step.h"
+
+namespace braid {
+
+void Batch::check() const {
+  require(positions.size() == token_ids.size() && token_ids.size() <= 1 << 20, "a batch has one position a token");
+  require(!row_starts.empty() && page_starts.size() == row_starts.size(), "a batch has one page table a sequence");
+  require(row_starts.front() == 0 && row_starts.back() == num_rows(), "the sequences must cover the rows");
+  require(page_starts.front() == 0 && size_t(page_starts.back()) == pages.size(), "the tables must cover the pages");
+  for (int sequence = 0; sequence < num_sequences(); ++sequence) {
+    const int begin = row_starts[sequence], end = row_starts[sequence + 1];
+    require(begin < end && end <= num_rows(), "every sequence has rows of its own");
+    require(positions[begin] >= 0 && positions[begin] < 1 << 30, "a position is out of range");
+    for (int row = begin + 1; row < end; ++row)
+      require(positions[row] == positions[row - 1] + 1, "a sequence's positions are consecutive");
+    require(page_starts[sequence + 1] > int64_t{page_starts[sequence]} + positions[end - 1] / kPageTokens,
+            "a sequence has too few pages");
+  }
+  for (const int row : logit_rows) require(row >= 0 && row < num_rows(), "a logit row is outside the batch");
+}
+
+}  // namespace braid

@@ -1,0 +1,70 @@
+// What a recorded op is, and what it is given when it is replayed.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "runtime/check.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+#include "simd/simd.h"
+
+namespace braid {
+
+// Float32 rows. The width is fixed when a pass is recorded; the op that writes a tensor sets its row count.
+class Tensor {
+ public:
+  explicit Tensor(int width) : width_(width) { require(width > 0 && width <= 1 << 24, "a tensor's width is invalid"); }
+
+  int width() const { return width_; }
+  int rows() const { return rows_; }
+  size_t stride() const { return round_up(width_, 32); }  // products write 32 columns at a time
+  float* row(size_t index) const { return data_ + index * stride(); }
+
+  void resize(int rows) {
+    data_ = memory_.reserve<float>(rows * stride());
+    rows_ = rows;
+  }
+
+ private:
+  int width_, rows_ = 0;
+  float* data_ = nullptr;
+  Scratch memory_;
+};
+
+using TensorPtr = std::shared_ptr<Tensor>;
+
+inline constexpr int kPageTokens = 32;
+
+// braid.batch.Batch, which documents the fields.
+struct Batch {
+  std::span<const int32_t> token_ids, positions, row_starts, pages, page_starts, logit_rows;
+
+  int num_rows() const { return int(token_ids.size()); }
+  int num_sequences() const { return int(row_starts.size()) - 1; }
+  void check() const;
+};
+
+// The threads and working memory that the ops of one backend share.
+struct Workspace {
+  explicit Workspace(int num_threads) : pool(num_threads) {}
+
+  Pool pool;
+  Scratch scratch[4];  // an op may use any of these; nothing in them outlives it
+
+  // Calls body(row) for all rows, on several threads only when there is enough work to pay for them.
+  template <class Body>
+  void for_rows(int rows, int width, const Body& body) {
+    const int per_task = ceil_div(8192, width);
+    pool.run(ceil_div(rows, per_task), [&](int task, int) {
+      for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+    });
+  }
+};
+
+struct Op {
+  std::function<void(Workspace&, const Batch&)> run;
+};
+
+}  // namespace braid

@@ -1,0 +1,34 @@
+// The primitives for AVX2 with FMA and F16C. portable.h says what each one computes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/vector.h"
+
+namespace braid {
+
+BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+BRAID_INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)) != 0; }
+
+BRAID_INLINE U32 load_u16(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+BRAID_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+BRAID_INLINE void store_half(Half* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+BRAID_INLINE void store_i8(int8_t* to, I32 value) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+BRAID_INLINE U32 dot_pairs(U32 sums, U32 codes, U32 inputs) {
+  return U32(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+}
+
+BRAID_INLINE I32 add_pairs(U32 sums) { return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+
+BRAID_INLINE I32 dot_signed(U32 codes, U32 inputs) {
+  const __m256i magnitudes = _mm256_abs_epi8(__m256i(codes));
+  return add_pairs(U32(_mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(__m256i(inputs), __m256i(codes)))));
+}
+
+}  // namespace braid

@@ -1,0 +1,62 @@
+// The primitives for any little-endian processor, and their definitions.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace braid {
+
+using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Rounds twice here, since an emulated fused product is some twenty times slower.
+BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+BRAID_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+BRAID_INLINE U32 load_u16(const void* from) {
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Narrow>(from), U32);
+}
+
+BRAID_INLINE F32 load_half(const void* from) {
+  const U32 bits = load_u16(from), magnitude = bits & 0x7fff;
+  const U32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? U32{} + (224 << 23) : U32{} + (112 << 23));
+  const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
+  return F32((magnitude < 0x400 ? subnormal : normal) | (bits >> 15 << 31));
+}
+
+// Rounds to nearest even. The values must lie within binary16's finite range.
+BRAID_INLINE void store_half(Half* to, F32 value) {
+  const U32 magnitude = U32(value) & 0x7fffffff;
+  const U32 normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const U32 subnormal = U32(F32(magnitude) + 0.5f) & 0x7ff;  // the last bit of 0.5 weighs 2^-24
+  const U32 bits = (magnitude < (113 << 23) ? subnormal : normal) | (U32(value) >> 31 << 15);
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = Half(bits[lane]);
+}
+
+BRAID_INLINE void store_i8(int8_t* to, I32 value) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(value[lane]);
+}
+
+namespace detail {
+BRAID_INLINE U16 low_signed(U32 bytes) { return U16(I16(U16(bytes) << 8) >> 8); }
+BRAID_INLINE U16 high_signed(U32 bytes) { return U16(I16(bytes) >> 8); }
+}  // namespace detail
+
+// A lane has four unsigned codes (below 128), four signed inputs and two 16-bit sums. The first two products go to
+// the first sum and the others to the second. The sums wrap.
+BRAID_INLINE U32 dot_pairs(U32 sums, U32 codes, U32 inputs) {
+  return U32(U16(sums) + (U16(codes) & 0xff) * detail::low_signed(inputs) +
+             (U16(codes) >> 8) * detail::high_signed(inputs));
+}
+
+// Adds each lane's two signed 16-bit sums.
+BRAID_INLINE I32 add_pairs(U32 sums) { return (I32(sums << 16) >> 16) + (I32(sums) >> 16); }
+
+// The dot product of each lane's four signed codes with its four inputs, none of which is -128.
+BRAID_INLINE I32 dot_signed(U32 codes, U32 inputs) {
+  using namespace detail;
+  return add_pairs(U32(low_signed(codes) * low_signed(inputs) + high_signed(codes) * high_signed(inputs)));
+}
+
+}  // namespace braid

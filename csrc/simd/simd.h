@@ -1,0 +1,97 @@
+// The instruction set of this build, and the arithmetic that is built on its primitives.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#if defined(BRAID_AVX2)
+#include "simd/avx2.h"
+#else
+#include "simd/portable.h"
+#endif
+
+namespace braid {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class Integer>
+constexpr Integer ceil_div(Integer value, std::type_identity_t<Integer> unit) {
+  return (value + unit - 1) / unit;
+}
+
+template <class Integer>
+constexpr Integer round_up(Integer value, std::type_identity_t<Integer> unit) {
+  return ceil_div(value, unit) * unit;
+}
+
+// Both give `b` where `a` is NaN.
+BRAID_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+BRAID_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+BRAID_INLINE F32 abs(F32 value) { return F32(U32(value) & 0x7fffffff); }
+
+BRAID_INLINE I32 lane_numbers() {
+  I32 numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Folds the lanes as a balanced tree.
+template <class Vector, class Combine>
+BRAID_INLINE auto reduce(Vector value, Combine combine) {
+  BRAID_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vector partner;
+    BRAID_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) partner[lane] = value[lane ^ distance];
+    value = combine(value, partner);
+  }
+  return +value[0];
+}
+
+template <class Vector>
+BRAID_INLINE auto reduce_sum(Vector value) {
+  return reduce(value, [](Vector a, Vector b) BRAID_LAMBDA { return a + b; });
+}
+
+BRAID_INLINE float reduce_max(F32 value) {
+  return reduce(value, [](F32 a, F32 b) BRAID_LAMBDA { return max(a, b); });
+}
+
+// The first `count` floats, or a whole vector if there are more. Tails thus take the same arithmetic as the rest.
+BRAID_INLINE F32 load_upto(const float* from, int count, float filler = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  F32 value = splat(filler);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+BRAID_INLINE void store_upto(float* to, int count, F32 value) {
+  if (count >= kLanes) [[likely]]
+    return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+inline constexpr float kRounder = 0x1.8p23f;
+
+BRAID_INLINE I32 round_to_int(F32 value) { return I32(U32(value + kRounder) - U32(splat(kRounder))); }
+
+// The only exponential in the kernels: within 3e-7 relatively, 0 below -80 and constant above 88. The early zero
+// keeps slow subnormal numbers out of later products.
+BRAID_INLINE F32 exp(F32 x) {
+  const F32 bounded = min(splat(88), max(splat(-80), x));
+  const F32 shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  const F32 power = shifted - kRounder;
+  // ln 2 in two parts; the first is short enough for its product to be exact.
+  const F32 rest = fma(power, splat(-1.42860682e-6f), fma(power, splat(-0.693145752f), bounded));
+  F32 series = splat(1.0f / 720);
+  BRAID_UNROLL
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, rest, splat(term));
+  return x < -80 ? F32{} : series * F32((U32(shifted) + 127) << 23);
+}
+
+BRAID_INLINE float exp(float x) { return exp(splat(x))[0]; }
+BRAID_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
+
+}  // namespace braid

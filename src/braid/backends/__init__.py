@@ -1,0 +1,43 @@
+"""Backends run a model's ops. Each owns the layout of its weights and of its cache."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from braid.batch import Batch
+from braid.checkpoint import Weight
+from braid.errors import BraidError
+from braid.ops import Forward, KVState, Tensor
+from braid.sampling import Draw, Sample
+
+
+class Backend(Protocol[Tensor]):
+    description: str
+
+    def weight_bytes(self, weight: Weight) -> int:
+        """The memory that the weight will take."""
+
+    def page_bytes(self, state: KVState) -> int:
+        """The memory that one page of this layer will take."""
+
+    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
+        """Makes the cache. Comes before `compile`."""
+
+    def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
+        """The returned function's result is valid until its next call."""
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Sample]:
+        """One draw for each row."""
+
+
+def create_backend(name: str, device: str, num_threads: int) -> Backend[Any]:
+    if name == "native":
+        if device not in ("cpu", "auto"):
+            raise BraidError(f"the native backend runs on the cpu, not on {device}; try backend='reference'")
+        from braid.backends.native import NativeBackend
+
+        return NativeBackend(num_threads)
+    try:
+        from braid.backends.reference import ReferenceBackend
+    except ModuleNotFoundError as error:
+        raise BraidError(f"the {name} backend needs {error.name}: install Braid with its [torch] extra") from None
+    return ReferenceBackend("cpu" if device == "auto" else device, num_threads)

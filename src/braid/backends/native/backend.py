@@ -1,0 +1,52 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from braid.backends.native.kernels import load_kernels
+from braid.backends.native.parameters import Parameters
+from braid.backends.native.recorder import Recorder
+from braid.batch import PAGE_TOKENS, Batch
+from braid.checkpoint import Weight
+from braid.ops import Forward, KVState
+from braid.sampling import Draw, Logprobs, Sample
+
+
+class NativeBackend:
+    def __init__(self, num_threads: int) -> None:
+        instruction_set, self._kernels = load_kernels()
+        assert self._kernels.PAGE_TOKENS == PAGE_TOKENS
+        self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
+        self._workspace = self._kernels.Workspace(num_threads)
+        self._parameters = Parameters(self._kernels, num_threads)
+        self._cache: dict[KVState, Any] = {}
+
+    def weight_bytes(self, weight: Weight) -> int:
+        return weight.num_bytes
+
+    def page_bytes(self, state: KVState) -> int:
+        return 2 * PAGE_TOKENS * state.num_heads * (state.key_width + state.value_width)
+
+    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
+        shapes = [self._kernels.KVShape(state.num_heads, state.key_width, state.value_width) for state in states]
+        self._cache = dict(zip(states, self._kernels.KVLayer.allocate(shapes, num_pages), strict=True))
+
+    def compile(self, forward: Forward[Any]) -> Callable[[Batch], Any]:
+        recorder = Recorder(self._kernels, self._parameters, self._cache)
+        program, result = recorder.finish(forward(recorder, Batch.empty()))
+        self._parameters.read_weights()
+        workspace = self._workspace
+
+        def replay(batch: Batch) -> Any:
+            program.replay(workspace, *batch)
+            return result
+
+        return replay
+
+    def sample(self, logits: Any, draws: list[Draw]) -> list[Sample]:
+        return [
+            Sample(token, Logprobs(logprob, rank, np.frombuffer(tokens, np.int32), np.frombuffer(values, np.float32)))
+            if rank
+            else Sample(token)
+            for token, logprob, rank, tokens, values in self._kernels.sample(self._workspace, logits, draws)
+        ]

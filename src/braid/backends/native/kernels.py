@@ -1,0 +1,19 @@
+"""Chooses the extension module for this processor."""
+
+import importlib
+import os
+from typing import Any
+
+from braid import validation as check
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor can run, best first."""
+    return tuple(importlib.import_module(f"{__package__}._portable").supported_instruction_sets())
+
+
+def load_kernels() -> tuple[str, Any]:
+    """The best instruction set, or the one that BRAID_ISA names, and its module (see csrc/module.cpp)."""
+    supported = instruction_sets()
+    name = check.choice("on this processor, BRAID_ISA", os.environ.get("BRAID_ISA") or supported[0], supported)
+    return name, importlib.import_module(f"{__package__}._{name}")

@@ -1,0 +1,58 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from braid.backends.reference.ops import ReferenceOps
+from braid.backends.reference.sample import sample_row
+from braid.batch import PAGE_TOKENS, Batch
+from braid.checkpoint import Weight
+from braid.errors import BraidError
+from braid.ops import Forward, KVState
+from braid.sampling import Draw, Sample
+
+
+class ReferenceBackend:
+    def __init__(self, device: str, num_threads: int) -> None:
+        try:
+            torch.empty(1, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise BraidError(f"the device {device} is not usable: {str(error).splitlines()[0]}") from None
+        self.description = f"reference ({device})"
+        self.ops = ReferenceOps(torch.device(device))
+        self._num_threads = num_threads
+
+    def weight_bytes(self, weight: Weight) -> int:
+        return 4 * weight.num_rows * weight.num_columns
+
+    def page_bytes(self, state: KVState) -> int:
+        return 4 * PAGE_TOKENS * state.num_heads * (state.key_width + state.value_width)
+
+    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
+        for state in states:
+            shape = (num_pages * PAGE_TOKENS, state.num_heads, state.key_width + state.value_width)
+            self.ops.cache[state] = torch.empty(shape, dtype=torch.float32, device=self.ops.device)
+
+    def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
+        def run(batch: Batch) -> Tensor:
+            with self._running():
+                return forward(self.ops, batch)
+
+        run(Batch.empty())  # loads the weights
+        return run
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Sample]:
+        with self._running():
+            return [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """PyTorch's thread count belongs to the process, so it is put back."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._num_threads)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            torch.set_num_threads(before)

@@ -1,0 +1,39 @@
+"""`Ops` that only count what decoding one token reads from memory. A tensor is the number of experts it chose."""
+
+from collections.abc import Callable, Sequence
+
+from braid.batch import Batch
+from braid.ops import Forward, KVState, Linear, Mlp, Router
+
+
+def bytes_read(forward: Forward[int], num_cached_tokens: int) -> int:
+    """Weights in their stored formats, and a 16-bit cache."""
+    counter = _Counter(num_cached_tokens)
+    forward(counter, Batch.empty())
+    return counter.total
+
+
+class _Counter:
+    def __init__(self, num_cached_tokens: int) -> None:
+        self.total, self._num_cached_tokens = 0, num_cached_tokens
+
+    def linear(self, x: int, *layers: Linear) -> Sequence[int]:
+        self.total += sum(layer.weight.num_bytes for layer in layers)
+        return [0] * len(layers)
+
+    def gated_mlp(self, x: int, mlp: Mlp) -> int:
+        return self.linear(x, mlp.gate, mlp.up, mlp.down)[0]
+
+    def route(self, logits: int, router: Router) -> int:
+        return router.top_k
+
+    def experts(self, x: int, routing: int, experts: Sequence[Mlp]) -> int:
+        return sum(self.gated_mlp(x, mlp) for mlp in experts[:routing])
+
+    def attention(self, q: int, k: int, v: int, state: KVState, batch: Batch, scale: float) -> int:
+        self.total += 2 * self._num_cached_tokens * state.num_heads * (state.key_width + state.value_width)
+        return 0
+
+    def __getattr__(self, op: str) -> Callable[..., int]:
+        """The other ops read next to nothing."""
+        return lambda *_: 0

@@ -1,0 +1,82 @@
+"""Checked reads of a config. Nothing reaches a model without a type and a range."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from braid import validation as check
+from braid.errors import BraidError
+
+MAX_SIZE = 2**24  # of any dimension or count
+
+
+@dataclass(frozen=True)
+class Config:
+    """A key that is null counts as absent, and one with no default is required."""
+
+    values: Mapping[str, Any]
+    source: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def _read(self, key: str, default: object) -> tuple[str, Any]:
+        if key not in self and default is None:
+            raise BraidError(f"{self.source} has no {key}")
+        return f"{self.source}: {key}", self.values[key] if key in self else default
+
+    def integer(self, key: str, default: int | None = None, low: int = 1, high: int = MAX_SIZE) -> int:
+        return check.integer(*self._read(key, default), low, high)
+
+    def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
+        return check.number(*self._read(key, default), low)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return check.flag(*self._read(key, default))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return check.text(*self._read(key, default))
+
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        return check.choice(*self._read(key, default), choices)
+
+    def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+        name, values = self._read(key, None)
+        if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
+            raise BraidError(f"{name} must be a list of {kind.__name__} values")
+        if length is not None and len(values) != length:
+            raise BraidError(f"{name} has {len(values)} entries instead of {length}")
+        return values
+
+    def section(self, key: str) -> "Config":
+        name, values = self._read(key, {})
+        if not isinstance(values, Mapping):
+            raise BraidError(f"{name} must be an object")
+        return Config(values, name)
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return Config({**defaults, **{key: self.values[key] for key in self.values if key in self}}, self.source)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise BraidError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BraidError(f"{path} is not UTF-8 text") from None
+
+
+def read_config(path: Path, optional: bool = False) -> Config:
+    if optional and not path.exists():
+        return Config({}, str(path))
+    text = read_text(path)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BraidError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise BraidError(f"{path} must hold a JSON object")
+    return Config(values, str(path))

@@ -1,0 +1,89 @@
+"""Downloads from the Hugging Face Hub: only the files that Braid reads, so never code or pickles."""
+
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from braid.checkpoint.config import read_config
+from braid.checkpoint.gguf_file import SPLIT_SUFFIX
+from braid.checkpoint.safetensors_folder import INDEX
+from braid.errors import BraidError
+
+logger = logging.getLogger("braid")
+
+_TEXT_FILES = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template)\.json|chat_template\.jinja"
+)
+_DEFAULT_QUANTIZATION = "Q4_K_M"
+
+
+def download(repo: str, quantization: str | None, revision: str | None, weights: bool) -> Path:
+    """The model's folder or first GGUF file. Without a network, an earlier download serves."""
+    try:
+        try:
+            names, offline = hub.list_repo_files(repo, revision=revision), False
+        except Exception as error:  # which errors mean "no network" depends on the client's HTTP library
+            names, offline = _cached_files(repo, revision), True
+            if not names:
+                raise
+            logger.warning("using the downloaded copy of %s, since the Hub did not list it (%s)", repo, _cause(error))
+
+        def fetch(wanted: Iterable[str]) -> list[Path]:
+            return [
+                Path(hub.hf_hub_download(repo, name, revision=revision, local_files_only=offline)) for name in wanted
+            ]
+
+        shards = {name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)}
+        has_folder = (shards or INDEX in names) if weights else "tokenizer.json" in names
+        if quantization or not has_folder:
+            return fetch(choose_gguf(repo, names, quantization))[0]
+        if "config.json" not in names and weights:
+            raise BraidError(f"{repo} has no config.json")
+        folder = fetch(filter(_TEXT_FILES.fullmatch, names))[0].parent
+        if weights:
+            if INDEX in names:
+                listed = read_config(fetch([INDEX])[0]).section("weight_map").values.values()
+                shards |= {name for name in names if name.endswith(".safetensors") and name in listed}
+            fetch(sorted(shards))
+        return folder
+    except BraidError:
+        raise
+    except Exception as error:
+        raise BraidError(f"{repo} is not a local path, and the Hub did not supply it ({_cause(error)})") from None
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+
+
+def _cached_files(repo: str, revision: str | None) -> list[str]:
+    repos = hub.scan_cache_dir().repos if Path(hub.constants.HF_HUB_CACHE).is_dir() else ()
+    for snapshot in (snapshot for each in repos if each.repo_id == repo for snapshot in each.revisions):
+        if (revision or "main") in (*snapshot.refs, snapshot.commit_hash):
+            return [file.file_path.relative_to(snapshot.snapshot_path).as_posix() for file in snapshot.files]
+    return []
+
+
+def choose_gguf(repo: str, names: Iterable[str], quantization: str | None) -> list[str]:
+    """The parts of the one model whose name has the quantization's."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.endswith(".gguf") and not re.search(r"(^|/)mtp-|mmproj|imatrix\.", name):
+            models.setdefault(SPLIT_SUFFIX.sub("", name).removesuffix(".gguf"), []).append(name)
+    if not models:
+        wanted = "GGUF file" if quantization else "safetensors or GGUF weights (pickled weights are never loaded)"
+        raise BraidError(f"{repo} has no {wanted}")
+    if quantization is None and len(models) == 1:
+        return next(iter(models.values()))
+    tag = quantization or _DEFAULT_QUANTIZATION
+    # Q4_K must not match Q4_K_M, nor F16 BF16.
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag.removesuffix('.gguf'))}($|[-./])", re.IGNORECASE)
+    if not (matches := [model for model in models if pattern.search(model)]):
+        raise BraidError(f"{repo} has no {tag} file; it has {', '.join(Path(model).name for model in models)}")
+    chosen = min(matches, key=len)
+    if len(matches) > 1:
+        logger.warning("%s has several %s files; using %s", repo, tag, chosen)
+    return models[chosen]

@@ -1,0 +1,60 @@
+"""From what the user typed to an open checkpoint."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from braid.checkpoint.config import Config, read_config
+from braid.checkpoint.gguf_file import SPLIT_SUFFIX, read_gguf
+from braid.checkpoint.gguf_model import translate
+from braid.checkpoint.safetensors_folder import open_folder
+from braid.checkpoint.store import WeightStore
+from braid.errors import BraidError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w./-]+))?")
+_GGUF_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path  # a folder or a GGUF file
+    config: Config
+    weights: WeightStore
+    generation: Config  # the publisher's sampling defaults and end-of-sequence tokens
+    metadata: Config | None  # a GGUF file's
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> Path:
+    """A local path as it is, or a Hub id (`repo` or `repo:QUANTIZATION`) once it is downloaded."""
+    if not isinstance(model, str | os.PathLike) or not model:
+        raise BraidError(f"the model must be a path or a Hub id, not {model!r}")
+    path = Path(os.path.expanduser(model))
+    if os.path.exists(path):
+        return path
+    match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    if not match or match[1].endswith((".gguf", ".safetensors")):
+        raise BraidError(f"{model}: no such file or folder")
+    from braid.checkpoint.hub import download  # a local model never imports a network client
+
+    return download(match[1], match[2], revision, weights)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Reads headers only."""
+    if path.is_dir() and not any(path.glob("model*.safetensors*")) and (files := sorted(path.glob("*.gguf"))):
+        if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
+            raise BraidError(f"{path} holds several models; name one of {', '.join(file.name for file in files)}")
+        path = files[0]
+    if path.is_dir() or path.suffix == ".safetensors":
+        folder, named = (path, None) if path.is_dir() else (path.parent, path)
+        config, weights = open_folder(folder, named)
+        generation = read_config(folder / "generation_config.json", optional=True)
+        generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
+        return Checkpoint(folder, config, weights, generation, None)
+    metadata, tensors = read_gguf(path)
+    defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for ours, theirs in _GGUF_SAMPLING.items()}
+    defaults["repetition_penalty"] = metadata.values.get("general.sampling.penalty_repeat")
+    ends = (metadata.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    defaults["eos_token_id"] = [token for token in ends if token is not None]
+    return Checkpoint(path, *translate(metadata, tensors), Config(defaults, metadata.source), metadata)

@@ -1,0 +1,34 @@
+"""The engine's options as flags."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from braid.options import Options
+
+
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    for option in fields(Options):
+        flag, kind, meaning = "--" + option.name.replace("_", "-"), option.metadata["kind"], option.metadata["help"]
+        if option.default is not None:
+            meaning += f" (default: {option.default})"
+        if kind is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        else:
+            metavar = {int: "N", str: "TEXT", Mapping: "JSON"}[kind]
+            group.add_argument(flag, type=_json_object if kind is Mapping else kind, metavar=metavar, help=meaning)
+
+
+def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    return {option.name: value for option in fields(Options) if (value := getattr(parsed, option.name)) is not None}

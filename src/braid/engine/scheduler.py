@@ -1,0 +1,115 @@
+"""Chooses the tokens of each step: first come, first served."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from braid.batch import PAGE_TOKENS
+from braid.cache import CacheManager, Lease
+from braid.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of one step."""
+
+    num_sequences: int
+    num_tokens: int
+    num_logit_rows: int  # each is as wide as the vocabulary
+
+
+class Chunk(NamedTuple):
+    """One sequence's rows in a step: positions `start:stop`, with logits from `first_logit` on."""
+
+    sequence: Sequence
+    lease: Lease
+    start: int
+    stop: int
+    first_logit: int
+
+
+class Scheduler:
+    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+        self.cache, self.limits = cache, limits
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[Sequence] = []  # oldest first
+        self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence.lease is not None:
+            self.running.remove(sequence)
+            self.cache.release(sequence.lease)
+            sequence.lease = None
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        num_tokens, num_logit_rows = self.limits.num_tokens, self.limits.num_logit_rows
+        preemptions_before = self.num_preemptions
+        while num_tokens and num_logit_rows:
+            if len(chunks) == len(self.running) and (self.num_preemptions > preemptions_before or not self._admit()):
+                break
+            sequence = self.running[len(chunks)]
+            lease = sequence.lease
+            assert lease is not None
+            # A long prompt leaves one row for each sequence behind it, so that no running stream stalls.
+            num_behind = len(self.running) - len(chunks) - 1
+            start, first_logit = lease.num_committed, sequence.first_logit_position
+            stop = min(
+                len(sequence.token_ids), start + num_tokens - num_behind, first_logit + num_logit_rows - num_behind
+            )
+            if not self.cache.grow(lease, stop):
+                self._preempt(self.running[-1])
+                continue
+            chunks.append(Chunk(sequence, lease, start, stop, first_logit))
+            num_tokens -= stop - start
+            num_logit_rows -= max(stop - first_logit, 1)
+        return chunks
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.limits.num_sequences:
+            return False
+        sequence = next(iter(self.waiting))
+        if self._will_be_cached(sequence):
+            return False
+        sequence.lease = self.cache.admit(sequence.token_ids, sequence.first_logit_position)
+        if sequence.lease is None:
+            return False
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.lease.num_committed
+            if self.cache.prefix_caching:
+                self.num_queried_tokens += sequence.num_prompt_tokens
+                self.num_hit_tokens += sequence.num_cached_tokens
+        return True
+
+    def _will_be_cached(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to compute this one's next page, which is then worth a step's wait."""
+        if not self.cache.prefix_caching:
+            return False
+        limit = sequence.first_logit_position
+        end = self.cache.num_reusable(sequence.token_ids, limit) + PAGE_TOKENS
+        return end <= limit and any(
+            other.lease is not None
+            and other.lease.num_committed < end <= len(other.token_ids)
+            and other.token_ids[:end] == sequence.token_ids[:end]
+            for other in self.running
+        )
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and computes again what the prefix cache no longer has when its turn comes."""
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+        self.num_preemptions += 1
+
+    def restart(self, sequences: list[Sequence]) -> None:
+        """Rebuilds all state from nothing, with these sequences waiting."""
+        self.cache.clear()
+        self.running, self.waiting = [], OrderedDict.fromkeys(sequences)
+        for sequence in sequences:
+            sequence.lease = None

@@ -1,0 +1,1 @@
+"""The parts that model families share, each written once against `Ops`."""

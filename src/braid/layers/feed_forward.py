@@ -1,0 +1,61 @@
+"""The second half of a layer: one gated MLP, or a mixture of them."""
+
+from collections.abc import Iterator
+
+from braid.checkpoint import Config, WeightStore
+from braid.errors import BraidError
+from braid.layers.parts import linear, some_inputs, some_outputs
+from braid.ops import Linear, Mlp, Ops, Router, Tensor
+from braid.parallel import RankLayout
+
+
+def _mlp(weights: WeightStore, hidden: int, width: int, bias: bool = False) -> Mlp:
+    gate, up = (linear(weights.scope(name), width, hidden, bias) for name in ("gate_proj", "up_proj"))
+    return Mlp(gate, up, linear(weights.scope("down_proj"), hidden, width, bias))
+
+
+def _share(mlp: Mlp, layout: RankLayout) -> Mlp:
+    rows = layout.share(mlp.gate.weight.num_rows, "MLP rows")
+    return Mlp(some_outputs(mlp.gate, rows), some_outputs(mlp.up, rows), some_inputs(mlp.down, rows))
+
+
+def _experts(weights: WeightStore, count: int, hidden: int, width: int) -> Iterator[Mlp]:
+    """Experts are stored one by one, stacked, or stacked with each one's gate above its up."""
+
+    def unstack(name: str, rows: int, columns: int, parts: int = 1) -> list[Linear]:
+        stack = weights.take(name, count, parts * rows, columns)
+        return [Linear(stack.slice_rows(range(start, start + rows))) for start in range(0, stack.num_rows, rows)]
+
+    if "gate_up_proj" in weights:
+        both = unstack("gate_up_proj", width, hidden, parts=2)
+        gates, ups = both[::2], both[1::2]
+    elif any(name in weights for name in ("gate_proj", "up_proj", "down_proj")):
+        gates, ups = unstack("gate_proj", width, hidden), unstack("up_proj", width, hidden)
+    else:
+        return (_mlp(weights.scope(str(expert)), hidden, width) for expert in range(count))
+    return map(Mlp, gates, ups, unstack("down_proj", hidden, width))
+
+
+class DenseMlp:
+    def __init__(self, weights: WeightStore, config: Config, layout: RankLayout) -> None:
+        hidden, width = config.integer("hidden_size"), config.integer("intermediate_size")
+        self.mlp = _share(_mlp(weights, hidden, width, config.flag("mlp_bias", False)), layout)
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return ops.all_reduce(ops.gated_mlp(x, self.mlp))
+
+
+class MixtureOfExperts:
+    def __init__(
+        self, weights: WeightStore, config: Config, layout: RankLayout, count: int, width: int, router: Router
+    ) -> None:
+        if router.top_k > count:
+            raise BraidError(f"{config.source}: a token cannot choose {router.top_k} of {count} experts")
+        hidden = config.integer("hidden_size")
+        self.router = router
+        self.gate = linear(weights.scope("gate"), count, hidden)
+        self.experts = [_share(mlp, layout) for mlp in _experts(weights.scope("experts"), count, hidden, width)]
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        (logits,) = ops.linear(x, self.gate)
+        return ops.all_reduce(ops.experts(x, ops.route(logits, self.router), self.experts))

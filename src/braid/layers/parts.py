@@ -1,0 +1,26 @@
+"""Takes the weights of the smallest parts from a checkpoint."""
+
+from braid.checkpoint import Config, WeightStore
+from braid.ops import Linear, Norm
+
+
+def linear(weights: WeightStore, num_outputs: int, num_inputs: int, bias: bool = False, scale: float = 1.0) -> Linear:
+    weight = weights.take("weight", num_outputs, num_inputs)
+    return Linear(weight, weights.take("bias", num_outputs) if bias else None, scale)
+
+
+def some_outputs(layer: Linear, outputs: range) -> Linear:
+    if len(outputs) == layer.weight.num_rows:
+        return layer
+    return Linear(layer.weight.slice_rows(outputs), layer.bias and layer.bias.slice_columns(outputs), layer.scale)
+
+
+def some_inputs(layer: Linear, inputs: range) -> Linear:
+    """One term of a sum over ranks. The first term has the bias."""
+    if len(inputs) == layer.weight.num_columns:
+        return layer
+    return Linear(layer.weight.slice_columns(inputs), None if inputs.start else layer.bias, layer.scale)
+
+
+def norm(weights: WeightStore, config: Config, width: int) -> Norm:
+    return Norm(weights.take("weight", width), config.number("rms_norm_eps", 1e-6, low=0))

@@ -1,0 +1,135 @@
+"""The Python interface."""
+
+import logging
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from braid.checkpoint import locate, open_checkpoint
+from braid.errors import BraidError
+from braid.models import build_model
+from braid.options import Options
+from braid.outputs import Metric, RequestOutput
+from braid.parallel import RankLayout
+from braid.requests import Dispatcher, Prompt, PromptReader, Request
+from braid.sampling_params import SamplingParams
+from braid.startup import start_engine
+from braid.text import Tokenizer, load_tokenizer
+from braid.text.messages import Message
+
+logger = logging.getLogger("braid")
+
+
+class LLM:
+    """A loaded model. `model` is a folder, a file or a Hub id (`repo` or `repo:Q4_K_M`); docs/python.md lists the
+    options. Calls from several threads share its batches."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        chosen = Options.from_keywords(options)
+        checkpoint = open_checkpoint(locate(model, chosen.revision))
+        decoder = build_model(checkpoint, RankLayout())
+        if chosen.tokenizer is None:
+            tokenizer = load_tokenizer(checkpoint.path, checkpoint.metadata, chosen.chat_template)
+        elif not (tokenizer := load_tokenizer(locate(chosen.tokenizer, weights=False), None, chosen.chat_template)):
+            raise BraidError(f"{chosen.tokenizer} has no tokenizer.json")
+        if tokenizer is None:
+            logger.warning("%s has no tokenizer: prompts must be token ids, and results have no text", checkpoint.path)
+        engine, max_model_len = start_engine(checkpoint, decoder, chosen)
+        self._reader = PromptReader(tokenizer, checkpoint.generation, decoder.vocab_size, max_model_len, chosen.seed)
+        self._dispatcher = Dispatcher(engine)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes the prompts together, and returns their results in order. All are checked before any runs."""
+        listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(listed)
+        if len(params) != len(listed):
+            raise BraidError(f"there are {len(listed)} prompts but {len(params)} sampling_params")
+        requests = [self._reader.request(prompt, each) for prompt, each in zip(listed, params, strict=True)]
+        with self._dispatcher.running(requests):
+            return [self._dispatcher.wait(request, whole=True) for request in _with_progress(requests, use_tqdm)]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of several. The template options are `tools`, `chat_template`,
+        `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`."""
+        several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        prompts = [self._chat_prompt(each, **template_options) for each in (messages if several else [messages])]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields what is new after each step. Closing the generator aborts the request."""
+        return self._stream(self._reader.request(prompt, sampling_params))
+
+    def stream_chat(
+        self, messages: Sequence[Message], sampling_params: SamplingParams | None = None, **template_options: Any
+    ) -> Generator[RequestOutput, None, None]:
+        """`stream` for one conversation, with the template options of `chat`."""
+        return self.stream(self._chat_prompt(messages, **template_options), sampling_params)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._reader.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those that the checkpoint recommends, which serve when a call gives none."""
+        return self._reader.default_params()
+
+    def get_metrics(self) -> list[Metric]:
+        with self._dispatcher.engine() as engine:
+            return [Metric(f"braid:{name}", value) for name, value in engine.metrics().items()]
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads."""
+        self._dispatcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stream(self, request: Request) -> Generator[RequestOutput, None, None]:
+        with self._dispatcher.running([request]):
+            while not (output := self._dispatcher.wait(request, whole=False)).finished:
+                yield output
+        yield output
+
+    def _chat_prompt(
+        self,
+        messages: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> Prompt:
+        options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        text, token_ids = self._reader.tokenizer._chat_prompt(messages, **options | dict(chat_template_kwargs or {}))
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+
+def _with_progress(requests: list[Request], wanted: bool) -> Iterable[Request]:
+    if not wanted or len(requests) < 2:
+        return requests
+    from tqdm import tqdm
+
+    return tqdm(requests, desc="Generating", unit="prompt", disable=None)  # None: only on a terminal

@@ -1,0 +1,51 @@
+"""Qwen2 is Llama with biases on q, k and v. Qwen3 has a norm on each q and k head instead, and Qwen3-MoE experts."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from braid.checkpoint import Config, WeightStore
+from braid.errors import BraidError
+from braid.layers.attention import Attention, AttentionSpec
+from braid.layers.decoder import Decoder, FeedForward, Mixer
+from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
+from braid.ops import Router
+from braid.parallel import RankLayout
+
+
+def build_qwen2(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
+    return _build(weights, config, layout, replace(AttentionSpec.read(config), qkv_bias=True, output_bias=False))
+
+
+def build_qwen3(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
+    return _build(
+        weights, config, layout, replace(AttentionSpec.read(config.with_defaults(head_dim=128)), qk_norm=True)
+    )
+
+
+def build_qwen3_moe(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
+    return _build(weights, config, layout, replace(AttentionSpec.read(config), qk_norm=True), sparse_layers(config))
+
+
+def sparse_layers(config: Config) -> set[int]:
+    step = config.integer("decoder_sparse_step", 1)
+    dense = config.with_defaults(mlp_only_layers=[]).items("mlp_only_layers", int)
+    return set(range(step - 1, config.integer("num_hidden_layers", high=4096), step)) - set(dense)
+
+
+def mixture(weights: WeightStore, config: Config, layout: RankLayout) -> MixtureOfExperts:
+    count = config.integer("num_local_experts" if "num_local_experts" in config else "num_experts")
+    router = Router(config.integer("num_experts_per_tok"), config.flag("norm_topk_prob", False))
+    return MixtureOfExperts(weights, config, layout, count, config.integer("moe_intermediate_size"), router)
+
+
+def _build(
+    weights: WeightStore, config: Config, layout: RankLayout, spec: AttentionSpec, sparse: Container[int] = ()
+) -> Decoder:
+    if config.flag("use_sliding_window", False):
+        raise BraidError(f"{config.source}: use_sliding_window is not supported")
+
+    def halves(layer: WeightStore, number: int) -> tuple[Mixer, FeedForward]:
+        mlp = (mixture if number in sparse else DenseMlp)(layer.scope("mlp"), config, layout)
+        return Attention(layer.scope("self_attn"), config, layout, spec), mlp
+
+    return Decoder(weights, config, halves)

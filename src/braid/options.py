@@ -1,0 +1,57 @@
+"""The options of an engine. `LLM` takes them as keywords, and the command line as flags."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from braid import validation as check
+from braid.errors import BraidError
+
+BACKENDS = ("native", "reference")
+
+
+def _option(default: Any, kind: type, meaning: str, low: int = 1, high: int = 2**62) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": meaning, "range": (low, high)})
+
+
+@dataclass(kw_only=True)
+class Options:
+    backend: str = _option("native", str, "native (CPU kernels) or reference (float32 PyTorch)")
+    device: str = _option("cpu", str, "cpu, or any PyTorch device for the reference backend")
+    num_threads: int | None = _option(None, int, "threads; by default one for each usable physical core", high=1024)
+    max_model_len: int | None = _option(None, int, "tokens of prompt and reply; by default the model's, if it fits", 2)
+    max_num_seqs: int = _option(64, int, "sequences that run at once", high=2**16)
+    max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
+    enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
+    kv_cache_memory_bytes: int | None = _option(None, int, "the cache's size; by default half of the free memory")
+    speculative_config: Mapping[str, Any] | None = _option(None, Mapping, 'only {"num_speculative_tokens": 0}')
+    seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
+    revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
+    tokenizer: str | None = _option(None, str, "a folder, GGUF file or Hub id to take the tokenizer from")
+    chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, kind, value = option.name, option.metadata["kind"], getattr(self, option.name)
+            if value is None:
+                value = option.default
+            elif kind is int:
+                value = check.integer(name, value, *option.metadata["range"])
+            elif kind is bool:
+                value = check.flag(name, value)
+            elif kind is str and isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            elif not isinstance(value, kind):
+                raise BraidError(f"{name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
+            setattr(self, name, value)
+        check.choice("backend", self.backend, BACKENDS)
+        if self.speculative_config and self.speculative_config.get("num_speculative_tokens") != 0:
+            raise BraidError("speculative_config must have num_speculative_tokens 0: speculation is not implemented")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        names = tuple(option.name for option in fields(cls))
+        for name in keywords:
+            check.choice("the option", name, names)
+        return cls(**keywords)

@@ -1,0 +1,44 @@
+"""The results that callers receive. Names are vLLM's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass(kw_only=True, slots=True)
+class CompletionOutput:
+    """One of a request's `n` choices. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Mapping[int, Logprob]] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None  # "stop" or "length"
+    stop_reason: int | str | None  # the stop string or stop token; None for the model's own end of sequence
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(kw_only=True, slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Mapping[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str
+    value: float

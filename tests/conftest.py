@@ -1,0 +1,48 @@
+import functools
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+from braid import LLM
+from braid.backends.native.kernels import instruction_sets
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(name) is a tiny model and its BF16 folder."""
+
+    @functools.cache
+    def make(name):
+        model = tiny.build(name)
+        return model, tiny.save(model, tmp_path_factory.mktemp(name))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def folder(saved):
+    return saved("llama")[1]
+
+
+@pytest.fixture(scope="session")
+def llm(folder):
+    with LLM(folder, max_model_len=256) as loaded:
+        yield loaded
+
+
+@pytest.fixture(params=instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("BRAID_ISA", request.param)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).parents[2] / "shared"
+    if not (path / "checkpoints").is_dir():
+        pytest.skip("the test data in ../shared is not here")
+    return path

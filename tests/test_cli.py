@@ -1,0 +1,70 @@
+"""The `braid` command."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from braid import SamplingParams
+from braid.cli import main
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12"]
+
+
+def answer(llm, *turns):
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    return llm.chat(messages, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+
+
+def test_one_answer_without_torch(folder, llm):
+    script = "import sys, braid.cli; braid.cli.main(); assert not {'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "chat", folder, "--prompt", "Hi", *GREEDY], capture_output=True
+    )
+    assert (result.returncode, result.stdout.decode()) == (0, answer(llm, "Hi") + "\n")
+    assert b"tokens/s" in result.stderr
+
+
+def test_a_conversation_remembers_and_forgets(folder, llm, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nMore\n/clear\nMore\n/exit\nunread\n"))
+    assert main(["chat", str(folder), *GREEDY]) == 0
+    first = answer(llm, "Hi")
+    assert capsys.readouterr().out == f"{first}\n{answer(llm, 'Hi', first, 'More')}\n{answer(llm, 'More')}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["chat", "--prompt", "a" * 99, "--max-model-len", "64"], "maximum context length"),
+        (["chat", "--temperature", "-1"], "temperature"),
+        (["bench", "--depth", "5000"], "the context has 1024"),
+        (["bench", "--peer", "a=b"], "needs a GGUF model"),
+    ],
+)
+def test_errors_are_one_line(folder, capsys, arguments, cause):
+    assert main([arguments[0], str(folder), *arguments[1:]]) == 1
+    out, error = capsys.readouterr()
+    assert not out and error.count("\n") == 1 and cause in error
+
+
+def test_bench_beside_a_peer(folder, tmp_path, capsys):
+    peer = tmp_path / "peer.py"  # answers with a figure that shows what it was asked
+    peer.write_text(
+        "import json, os, sys\n"
+        "flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
+        "print(json.dumps([{'avg_ts': int(os.environ['BASE']) + sum(int(flags.get(f, 0)) for f in ('-p', '-n', '-d'))}]))"
+    )
+    model = tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")
+    work = ["--prefill", "40", "--decode", "6", "--depth", "50", "--sequences", "3"]
+    command = ["bench", str(model), *work, "--peer", f"other=BASE=100 {sys.executable} {peer}"]
+    assert main([*command, "--rounds", "2", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [each["peers"].get("other") for each in results] == [[140, 140], [106, 106], [156, 156], None]
+    assert all(len(each["tokens_per_second"]) == 2 for each in results)
+    matrices = (2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64) + 300 * 64) * 34 // 32
+    assert results[2]["bytes_per_token"] == matrices + 53 * 2 * (2 * 2 * 32)
+    assert main([*command, "--rounds", "1"]) == 0
+    assert "| decode 6 at depth 50" in capsys.readouterr().out

@@ -1,0 +1,66 @@
+"""The numeric contract: a request's logprobs have the same bits however it is run."""
+
+import pytest
+import tiny
+
+from braid import LLM, SamplingParams
+
+PROMPTS = [tiny.as_prompt(tiny.random_tokens(length, seed)) for seed, length in enumerate((270, 1, 31, 64, 100))]
+PROMPTS.append(tiny.as_prompt(PROMPTS[0]["prompt_token_ids"][:150] + tiny.random_tokens(20, 9)))
+PARAMS = [
+    SamplingParams(max_tokens=70, temperature=index % 2, seed=index, logprobs=3, ignore_eos=True, frequency_penalty=0.1)
+    for index in range(len(PROMPTS))
+]
+
+
+@pytest.fixture(scope="module", params=["llama-odd", "qwen3-moe", "granite-moe:Q5_0"])
+def path(request, saved, tmp_path_factory):
+    name, _, kind = request.param.partition(":")
+    return tiny.to_gguf(saved(name)[1], tmp_path_factory.mktemp("gguf") / "a.gguf", kind) if kind else saved(name)[1]
+
+
+def choices(results):
+    return [result.outputs for result in results]
+
+
+def smallest_cache(path, length):
+    """Bytes enough for one sequence of this length, and hardly more."""
+    size = 2**14
+    while True:
+        try:
+            LLM(path, max_model_len=length, kv_cache_memory_bytes=size)
+            return size
+        except ValueError:
+            size = size * 5 // 4
+
+
+def test_logprobs_never_depend_on_how_a_request_runs(path, isa):
+    alone = LLM(path, num_threads=1, enable_prefix_caching=False)
+    expected = [alone.generate(prompt, params)[0].outputs for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
+
+    for options in (
+        {"num_threads": 2},
+        {"num_threads": 3, "max_num_batched_tokens": 13},
+        {"max_num_batched_tokens": 1},
+    ):
+        assert choices(LLM(path, enable_prefix_caching=False, **options).generate(PROMPTS, PARAMS)) == expected
+
+    cached = LLM(path)
+    assert choices(cached.generate(PROMPTS, PARAMS)) == expected
+    again = cached.generate(PROMPTS, PARAMS)
+    assert choices(again) == expected
+    assert [result.num_cached_tokens for result in again] == [256, 0, 0, 32, 96, 160]
+
+    for caching in (False, True):
+        size = smallest_cache(path, 340)
+        crowded = LLM(path, max_model_len=340, kv_cache_memory_bytes=size, enable_prefix_caching=caching)
+        assert choices(crowded.generate(PROMPTS, PARAMS)) == expected
+        assert tiny.metrics(crowded)["num_preemptions"] > 0
+
+
+def test_decoding_and_prefill_agree(path):
+    llm = LLM(path)
+    (reply,) = llm.generate(PROMPTS[0], PARAMS[1])[0].outputs
+    whole = tiny.as_prompt(PROMPTS[0]["prompt_token_ids"] + reply.token_ids)
+    (scored,) = llm.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=3))
+    assert scored.prompt_logprobs[270:] == reply.logprobs

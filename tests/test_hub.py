@@ -1,0 +1,84 @@
+"""Hub ids, with the real client against a stand-in Hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+import tiny
+
+from braid import BraidError
+from braid.checkpoint.hub import choose_gguf
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """The files of org/model, the names that were downloaded, and a function that runs `braid chat`."""
+    files, downloaded = {}, set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = urlsplit(self.path).path
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            if files and path.startswith("/api/models/org/model/tree/"):
+                listing = [
+                    {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
+                ]
+                body = json.dumps(listing).encode()
+            elif name in files:
+                body = files[name]
+                downloaded.add(name)
+            else:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", len(body))
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    def chat(model):
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        environment = os.environ | settings | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        command = [sys.executable, "-m", "braid", "chat", model, "-p", "Hi", "--temperature", "0", "--max-tokens", "9"]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield files, downloaded, chat
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded_and_then_serve_offline(hub, folder, tmp_path):
+    files, downloaded, chat = hub
+    files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    needed = set(files)
+    tiny.to_gguf(folder, tmp_path / "m-BF16.gguf", "BF16", split_max_tensors=12)
+    parts = {f"BF16/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    files |= parts | dict.fromkeys(
+        ["pytorch_model.bin", "modeling.py", "m-F16.gguf", "original/model.safetensors"], b"x"
+    )
+
+    expected = chat(str(folder)).stdout
+    assert expected.strip() and chat("org/model").stdout == expected and downloaded == needed
+    assert chat("org/model:bf16").stdout == expected and downloaded == needed | set(parts)
+    files.clear()
+    assert chat("org/model").stdout == chat("org/model:BF16").stdout == expected
+    missing = chat("org/other")
+    assert missing.returncode == 1 and missing.stderr.count("\n") == 1 and "org/other" in missing.stderr
+
+
+def test_choosing_among_gguf_files():
+    names = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m.IQ4_XS.gguf", "m-BF16.gguf", "mmproj-F16.gguf", "README.md"]
+    assert choose_gguf("r", names, None) == choose_gguf("r", names, "q4_k_m") == ["m-Q4_K_M.gguf"]
+    assert choose_gguf("r", names, "IQ4_XS") == ["m.IQ4_XS.gguf"]
+    for absent in ("Q4_K", "F16"):
+        with pytest.raises(BraidError, match=f"no {absent} file; it has m-BF16"):
+            choose_gguf("r", names, absent)

@@ -1,0 +1,143 @@
+"""The native kernels against the gguf package and the reference backend, on every instruction set at hand."""
+
+import gguf
+import numpy as np
+import pytest
+from kernels import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
+
+from braid.backends import create_backend
+from braid.batch import Batch
+from braid.ops import KVState, Linear, Mlp, Norm, Rope, Router
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def exactly_quantizable(rng, rows, columns):
+    """Rows that 8-bit activations hold without loss, so that a product can be checked tightly."""
+    codes = rng.integers(-127, 128, (rows, columns // 32, 32))
+    codes[..., 7] = 127
+    return (codes * 2.0 ** rng.integers(-9, -5, (rows, columns // 32, 1))).reshape(rows, columns)
+
+
+def agree(function, *inputs, tolerance=1e-6):
+    assert relative_error(run("native", function, *inputs), run("reference", function, *inputs)) < tolerance
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_decode_as_the_gguf_package_does(name, rng):
+    weight = random_weight(name, 43, 512, rng)
+    forward = create_backend("native", "cpu", 2).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
+    expected = gguf.dequantize(weight.read(0, 43), gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(forward(rows_batch(range(43))).read(), expected)
+
+
+def test_every_finite_binary16_decodes():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    halves = halves[~np.isnan(halves)].reshape(2, -1)
+    weight = stored(FORMATS["F16"], halves.shape, halves.view(np.uint8))
+    forward = create_backend("native", "cpu", 1).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
+    np.testing.assert_array_equal(forward(rows_batch([0, 1])).read(), halves.astype(np.float32))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_are_right_and_independent_of_the_batch(name, rng):
+    layer = Linear(random_weight(name, 75, 768, rng), floats(rng.normal(size=75)), 0.5)
+    x = exactly_quantizable(rng, 131, 768)
+
+    def product(ops, batch, x):
+        return ops.linear(x, layer)[0]
+
+    agree(product, x, tolerance=2e-6)
+    whole = run("native", product, x)
+    for count in (1, 2, 3, 4, 5, 7, 16):
+        np.testing.assert_array_equal(run("native", product, x[-count:], num_threads=1), whole[-count:])
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
+def test_extreme_codes_do_not_overflow(name, rng):
+    format, block = FORMATS[name], random_weight(name, 1, 256, rng).read(0, 1).reshape(-1, FORMATS[name].block_bytes)[0]
+    blocks = np.repeat(np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8), format.block_bytes).reshape(4, -1)
+    scales = {"Q6_K": slice(192, 210), "Q4_K": slice(0, 16), "Q5_K": slice(0, 16)}.get(name, slice(0, 2))
+    blocks[:, scales] = block[scales]
+    layer = Linear(stored(format, (4, 256), np.tile(blocks, 256 // format.block_weights)))
+    agree(lambda ops, batch, x: ops.linear(x, layer)[0], np.array([[1.0], [-1.0]]) * np.ones(256), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("names", [("Q4_K", "Q5_0", "Q6_K"), ("BF16", "Q8_0", "F16"), ("F32", "F32", "Q5_K")])
+def test_experts_may_mix_formats(names, rng):
+    experts = [Mlp(*(Linear(random_weight(name, 256, 256, rng), scale=0.05) for name in names)) for _ in range(3)]
+    experts.append(Mlp(*(Linear(floats(rng.normal(size=shape) / 8)) for shape in ((40, 256), (40, 256), (256, 40)))))
+    router = Router(2, renormalize=True)
+    inputs = exactly_quantizable(rng, 150, 256), rng.normal(size=(150, 4))
+    tolerance = 0.015 if names[2].startswith("Q") else 1e-5  # the inner activations are rounded to 8 bits
+    agree(
+        lambda ops, batch, x, logits: ops.experts(x, ops.route(logits, router), experts), *inputs, tolerance=tolerance
+    )
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_route(renormalize, rng):
+    agree(lambda ops, batch, x: ops.route(x, Router(5, renormalize)), 3 * rng.normal(size=(40, 131)), tolerance=1e-8)
+
+
+@pytest.mark.parametrize("width", [6, 20, 64])
+def test_norm_and_rope_by_head(width, rng):
+    norm, rope = Norm(floats(rng.normal(size=width)), 1e-3), Rope(width, rng.random(width // 3, np.float32), 1.2)
+    agree(lambda ops, batch, x: ops.rope(ops.norm(x, norm), rope, batch), rng.normal(size=(70, 3 * width)))
+
+
+def attend(backend_name, state, inputs, chunks, num_threads=2):
+    """Feeds one sequence in chunks, through scattered pages."""
+    backend, tables = create_backend(backend_name, "cpu", num_threads), [floats(each) for each in inputs]
+    pages = np.random.default_rng(1).permutation(40).tolist()
+    backend.allocate([state], len(pages))
+    forward = backend.compile(
+        lambda ops, batch: ops.attention(*(ops.embed(table, batch, 1.0) for table in tables), state, batch, 0.3)
+    )
+    results = []
+    for rows in np.split(np.arange(len(inputs[0])), chunks):
+        results.append(as_array(forward(Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], []))))
+    return np.concatenate(results)
+
+
+@pytest.mark.parametrize(
+    ("heads", "group", "key_width", "value_width"), [(2, 2, 64, 64), (1, 7, 10, 6), (3, 1, 48, 32)]
+)
+def test_attention_is_right_and_independent_of_chunks(heads, group, key_width, value_width, rng):
+    state = KVState(heads, key_width, value_width)
+    widths = (heads * group * key_width, heads * key_width, heads * value_width)
+    inputs = [rng.normal(size=(800, width)).astype(np.float16) for width in widths]
+    whole = attend("native", state, inputs, [])
+    assert relative_error(whole, attend("reference", state, inputs, [])) < 2e-6
+    chunks = [1, 2, 31, 33, 250, 255, 256, 257, 260, 700, 797, 798, 799]
+    np.testing.assert_array_equal(attend("native", state, inputs, chunks), whole)
+    np.testing.assert_array_equal(attend("native", state, inputs, chunks, num_threads=5), whole)
+
+
+def test_cache_rounds_to_nearest_and_stays_finite(rng):
+    values = (rng.normal(size=(1, 4000)) * 10.0 ** rng.uniform(-9, 6, 4000)).astype(np.float32)
+    got = attend("native", KVState(1, 8, 4000), [np.ones((1, 8)), np.ones((1, 8)), values], [])
+    np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ([9], [0], [0, 1], [0], [0, 1], []),  # a token
+        ([0], [32], [0, 1], [0], [0, 1], []),  # a position
+        ([0], [0], [0, 2], [0], [0, 1], []),  # a row
+        ([0], [0], [0, 1], [4], [0, 1], []),  # a page
+        ([0], [0], [0, 1], [0], [0, 1], [1]),  # a logit row
+    ],
+)
+def test_a_bad_batch_is_refused(fields):
+    backend, state, table = create_backend("native", "cpu", 1), KVState(1, 8, 8), floats(np.ones((9, 8)))
+    backend.allocate([state], 4)
+    forward = backend.compile(lambda ops, batch: ops.attention(*[ops.embed(table, batch, 1.0)] * 3, state, batch, 1.0))
+    with pytest.raises(ValueError):
+        forward(Batch.of(*fields))

@@ -1,0 +1,76 @@
+"""The samplers against transformers' logits processors and against each other."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from kernels import floats, rows_batch
+
+from braid.backends import create_backend
+from braid.sampling import Draw
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def sample(name, logits, draws):
+    backend, table = create_backend(name, "cpu", 2), floats([logits])
+    forward = backend.compile(lambda ops, batch: ops.embed(table, batch, 1.0))
+    return backend.sample(forward(rows_batch([0] * len(draws))), draws)
+
+
+def keys(count):
+    return [position * 0x9E3779B97F4A7C15 % 2**64 for position in range(count)]
+
+
+@pytest.mark.parametrize(
+    "cuts", [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8, "min_p": 0.02}]
+)
+def test_frequencies_follow_the_distribution(cuts):
+    logits = np.random.default_rng(0).normal(size=37).astype(np.float32)
+    warpers = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(0.8),
+            transformers.MinPLogitsWarper(cuts.get("min_p", 0.0)),
+            transformers.TopKLogitsWarper(cuts.get("top_k", 37)),
+            transformers.TopPLogitsWarper(cuts.get("top_p", 1.0)),
+        ]
+    )
+    expected = 40000 * warpers(None, torch.tensor(logits[None]))[0].softmax(0).numpy()
+    samples = sample("native", logits, [Draw(0.8, key=key, **cuts) for key in keys(40000)])
+    counts, kept = np.bincount([each.token for each in samples], minlength=37), expected > 0
+    assert not counts[~kept].any()
+    freedom = kept.sum() - 1
+    assert ((counts - expected)[kept] ** 2 / expected[kept]).sum() < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize("size", [3, 1001, 250_000])
+def test_native_draws_what_the_reference_draws(size):
+    rng = np.random.default_rng(size)
+    logits = (2 * rng.normal(size=size)).astype(np.float32)
+    best = np.argsort(-logits)[:3].tolist()
+    draws = [
+        Draw(
+            temperature=rng.choice([0, 0.3, 1, 2]),
+            top_p=rng.choice([1, 0.9, 0.1]),
+            min_p=rng.choice([0, 0.05]),
+            top_k=int(rng.choice([0, 1, 40, 900])),
+            key=key,
+            biases=[(best[0], rng.choice([0, -np.inf, 2]))],
+            repetition_penalty=rng.choice([0.5, 1.5]),
+            repeated=best[1:],
+            penalties=[(best[2], 0.7)],
+            num_logprobs=int(rng.choice([-1, 0, 2])),
+        )
+        for key in keys(24 if size > 2000 else 200)
+    ]
+    for got, expected in zip(sample("native", logits, draws), sample("reference", logits, draws), strict=True):
+        assert (got.token, got.logprobs.rank) == (expected.token, expected.logprobs.rank)
+        assert got.logprobs.logprob == pytest.approx(expected.logprobs.logprob, abs=1e-4)
+        np.testing.assert_array_equal(got.logprobs.top_tokens, expected.logprobs.top_tokens)
+        np.testing.assert_allclose(got.logprobs.top_logprobs, expected.logprobs.top_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_no_token_comes_from_broken_logits(backend):
+    assert sample(backend, [1.0, np.nan, 2.0], [Draw(), Draw(1.0)]) == [(-1, None)] * 2
+    assert sample(backend, [1.0, 2.0], [Draw(biases=[(0, -np.inf), (1, -np.inf)])]) == [(-1, None)]
