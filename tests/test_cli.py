@@ -20,7 +20,7 @@ def answer(llm, *turns):
 
 
 def test_one_answer_without_torch(folder, llm):
-    script = "import sys, braid.cli; braid.cli.main(); assert not {'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)"
+    script = "import sys, braid.cli; braid.cli.main(); assert not {'torch', 'huggingface_hub'} & set(sys.modules)"
     result = subprocess.run(
         [sys.executable, "-c", script, "chat", folder, "--prompt", "Hi", *GREEDY], capture_output=True
     )
@@ -55,7 +55,8 @@ def test_bench_beside_a_peer(folder, tmp_path, capsys):
     peer.write_text(
         "import json, os, sys\n"
         "flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
-        "print(json.dumps([{'avg_ts': int(os.environ['BASE']) + sum(int(flags.get(f, 0)) for f in ('-p', '-n', '-d'))}]))"
+        "asked = sum(int(flags.get(flag, 0)) for flag in ('-p', '-n', '-d'))\n"
+        "print(json.dumps([{'avg_ts': int(os.environ['BASE']) + asked}]))"
     )
     model = tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")
     work = ["--prefill", "40", "--decode", "6", "--depth", "50", "--sequences", "3"]

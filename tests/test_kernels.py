@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from kernels import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
+from single_ops import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
 
 from braid.backends import create_backend
 from braid.batch import Batch

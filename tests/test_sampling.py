@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from kernels import floats, rows_batch
+from single_ops import floats, rows_batch
 
 from braid.backends import create_backend
 from braid.sampling import Draw

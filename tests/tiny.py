@@ -88,7 +88,9 @@ def save(model, folder, dtype=torch.bfloat16, **options):
 
 
 def _gguf_tensors(folder, config, architecture):
-    names = gguf.get_tensor_name_map({v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], 8)
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], 8)
+    names.mapping |= gguf.get_tensor_name_map(known["llama"], 8).mapping  # for dense layers among sparse ones
     tensors, stacks = {}, {}
     for key, weight in load_file(folder / "model.safetensors").items():
         weight = weight.float().numpy()

@@ -117,7 +117,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> Prompt:
-        options = {
+        options: dict[str, Any] = {
             "tools": tools,
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,

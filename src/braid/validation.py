@@ -6,6 +6,8 @@ from numbers import Integral, Real
 
 from braid.errors import BraidError
 
+_FLOAT32_MAX = 3.4e38
+
 
 def _refuse(name: str, value: object, kind: str, low: float = -math.inf, high: float = math.inf) -> BraidError:
     bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
@@ -19,7 +21,7 @@ def integer(name: str, value: object, low: float = -math.inf, high: float = math
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not (value < 1e38 and -value < 1e38):
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < _FLOAT32_MAX:  # type: ignore[operator]
         raise _refuse(name, value, "a finite number", low, high)
     if not low <= float(value) <= high:
         raise _refuse(name, value, "a number", low, high)

@@ -118,7 +118,8 @@ def read_metadata(path: Path) -> Config:
 
 
 def read_gguf(path: Path) -> tuple[Config, dict[str, Weight]]:
-    parts, headers, tensors = _parts(path), [], {}
+    parts, headers = _parts(path), []
+    tensors: dict[str, Weight] = {}
     for number, part in enumerate(parts):
         with _open(part) as header:
             headers.append(header.metadata)

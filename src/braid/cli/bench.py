@@ -75,7 +75,7 @@ def run(parsed: argparse.Namespace) -> None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")
     model = build_model(checkpoint, RankLayout())
     workloads = _workloads(parsed, parsed.max_model_len or model.context_length)
-    options = {
+    options: dict[str, Any] = {
         "num_threads": system.usable_cores(),
         "max_model_len": max(workload.length for workload in workloads),
         "max_num_seqs": max(workload.num_sequences for workload in workloads),
@@ -134,8 +134,7 @@ def _table(report: dict[str, Any], peers: list[str]) -> str:
             rows[-1] += [f"{median(theirs):.1f}", _spread(ratios, 2)] if theirs else ["", ""]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    heading = (
-        f"{report['model']}, {report['instruction_set']}, {report['num_threads']} threads. "
-        f"Median and range of {len(bandwidths)} rounds. Memory reads at {_spread([each / 1e9 for each in bandwidths], 1)} GB/s."
-    )
+    heading = f"{report['model']}, {report['instruction_set']}, {report['num_threads']} threads. "
+    heading += f"Memory reads at {_spread([each / 1e9 for each in bandwidths], 1)} GB/s. "
+    heading += f"Median and range of {len(bandwidths)} rounds."
     return "\n".join([heading, "", *("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)])

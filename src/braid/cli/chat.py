@@ -77,7 +77,8 @@ def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) ->
             counts.append(len(choice.token_ids))
     print(flush=True)
     num_prompt, num_cached = len(output.prompt_token_ids), output.num_cached_tokens
-    report = f"prompt: {num_prompt} tokens ({num_cached} cached), {(num_prompt - num_cached) / (times[1] - times[0]):.1f} tokens/s"
+    speed = (num_prompt - num_cached) / (times[1] - times[0])
+    report = f"prompt: {num_prompt} tokens ({num_cached} cached), {speed:.1f} tokens/s"
     report += f" | answer: {sum(counts)} tokens"
     if len(counts) > 1:
         report += f", {sum(counts[1:]) / (times[-1] - times[1]):.1f} tokens/s"

@@ -36,10 +36,8 @@ def build_rope(parameters: Config, head_width: int) -> Rope:
     if width % 2 or not 0 < width <= head_width:
         raise BraidError(f"{parameters.source}: a head of {head_width} cannot have a rotary part of {width}")
     theta = parameters.number("rope_theta", 10000.0, low=1.001)
-    # In float32, as the models were trained.
-    frequencies = 1 / (theta ** (np.arange(0, width, 2, dtype=np.float32) / width).astype(np.float64)).astype(
-        np.float32
-    )
+    powers = theta ** (np.arange(0, width, 2, dtype=np.float32) / width).astype(np.float64)
+    frequencies: NDArray[np.floating] = 1 / powers.astype(np.float32)  # rounded as in training
     amplitude = 1.0
     match parameters.choice("rope_type", _TYPES, "default"):
         case "linear":
@@ -61,7 +59,7 @@ def build_rope(parameters: Config, head_width: int) -> Rope:
 def _slow(frequencies: NDArray[np.floating], parameters: Config, shares: NDArray[np.floating]) -> NDArray[np.float32]:
     """Blends each frequency with its quotient by the scaling factor."""
     shares = np.clip(shares, 0, 1)
-    return (frequencies * (1 - shares) + frequencies / parameters.number("factor") * shares).astype(np.float32)
+    return np.asarray(frequencies * (1 - shares) + frequencies / parameters.number("factor") * shares, np.float32)
 
 
 def _yarn_ramp(parameters: Config, width: int, theta: float) -> NDArray[np.floating]:

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from braid.checkpoint import Config
 from braid.errors import BraidError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "\u2581"
 
 
@@ -78,7 +78,9 @@ def _sentencepiece(metadata: Config, ids: dict[str, int], tokens: list[str], unk
 def build_tokenizer(metadata: Config) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer and its named tokens."""
     tokens = metadata.items("tokenizer.ggml.tokens", str)
-    ids = {token: id for id, token in enumerate(tokens)}
+    key = "tokenizer.ggml.token_type"
+    kinds = metadata.items(key, int, len(tokens)) if key in metadata else [_NORMAL] * len(tokens)
+    ids = {token: id for id, token in enumerate(tokens) if kinds[id] != _UNUSED}  # padding has no text
     named = {
         f"{ours}_token": tokens[metadata.integer(key, low=0, high=len(tokens) - 1)]
         for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"), ("unk", "unknown"))
@@ -94,19 +96,17 @@ def build_tokenizer(metadata: Config) -> tuple[Tokenizer, dict[str, str]]:
         )
     except Exception as error:  # the library raises nothing more specific
         raise BraidError(f"{metadata.source}: the vocabulary is damaged: {error}") from None
-    if "tokenizer.ggml.token_type" in metadata:
-        kinds = metadata.items("tokenizer.ggml.token_type", int, len(tokens))
-        added = (
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        )
-        tokenizer.add_tokens(list(added))
+    added = (
+        AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, kinds, strict=True)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    )
+    tokenizer.add_tokens(list(added))
 
     ends = {
         kind: ids[named[f"{kind}_token"]]
         for kind, default in (("bos", not splitting or splitting.adds_bos), ("eos", False))
-        if metadata.flag(f"tokenizer.ggml.add_{kind}_token", default) and f"{kind}_token" in named
+        if metadata.flag(f"tokenizer.ggml.add_{kind}_token", default) and named.get(f"{kind}_token") in ids
     }
     layout = [part for part in ("bos", "$A", "eos") if part == "$A" or part in ends]
     tokenizer.post_processor = processors.TemplateProcessing(layout, special_tokens=list(ends.items()))

@@ -39,7 +39,7 @@ class ReferenceOps:
         return x + scale * y
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        heads = x.unflatten(1, (-1, norm.weight.num_columns))
+        heads: Tensor = x.unflatten(1, (-1, norm.weight.num_columns))
         result = self._floats(norm.weight) * (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + norm.eps))
         return result.flatten(1)
 
