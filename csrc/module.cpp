@@ -1,22 +1,19 @@
 // The Python face of the kernels; braid/backends/native is its only user.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "kernels/kv_cache.h"
 #include "kernels/ops.h"
 #include "kernels/sample.h"
 #include "runtime/bandwidth.h"
 
 namespace nb = nanobind;
 using namespace braid;
-namespace braid {
-extern int g_distance, g_mode;
-}
 
 namespace {
 
@@ -34,10 +31,8 @@ struct Program {
   std::vector<Op> ops;
 };
 
-void replay(const Program& program, Workspace& work, const Ints& token_ids, const Ints& positions,
-            const Ints& row_starts, const Ints& pages, const Ints& page_starts, const Ints& logit_rows) {
-  const Batch batch{view(token_ids), view(positions),   view(row_starts),
-                    view(pages),     view(page_starts), view(logit_rows)};
+void replay(const Program& program, Workspace& work, const std::array<Ints, 9>& fields) {
+  const Batch batch = std::apply([](const auto&... field) { return Batch{view(field)...}; }, fields);
   batch.check();
   for (const Op& op : program.ops) op.run(work, batch);
 }
@@ -100,7 +95,6 @@ std::vector<std::string> supported_instruction_sets() {
 #define BRAID_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
 
 BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
-  m.def("tune", [](int d, int mode) { g_distance = d, g_mode = mode; });
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.def("supported_instruction_sets", supported_instruction_sets);
@@ -117,21 +111,28 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
           WithoutGil());
   nb::class_<Linear>(m, "Linear").def(nb::init<MatrixPtr, std::vector<float>, float>());
   nb::class_<Mlp>(m, "Mlp").def(nb::init<Linear, Linear, Linear>());
-  nb::class_<KVLayer::Shape>(m, "KVShape").def(nb::init<int, int, int>());
-  nb::class_<KVLayer>(m, "KVLayer").def_static("allocate", KVLayer::allocate);
+  nb::class_<Router>(m, "Router").def(nb::init<int, bool, bool, std::vector<float>, int, int, float>());
+  nb::class_<Units>(m, "Units").def(nb::init<int, size_t>()).def("discard", &Units::discard);
+  nb::class_<KVShape>(m, "KVShape").def(nb::init<int, int, int, int>()).def("num_bytes", &KVShape::num_bytes);
+  nb::class_<ConvShape>(m, "ConvShape").def(nb::init<int, int>()).def("num_bytes", &ConvShape::num_bytes);
+  nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int>()).def("num_bytes", &DeltaShape::num_bytes);
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>()).def("replay", replay, WithoutGil());
 
   m.def("embed", embed);
   m.def("take_logit_rows", take_logit_rows);
   m.def("add", add);
+  m.def("sigmoid_gate", sigmoid_gate);
+  m.def("silu_gate", silu_gate);
   m.def("norm", norm);
   m.def("rope_angles", rope_angles);
   m.def("rope", rope);
   m.def("linear", linear);
   m.def("gated_mlp", gated_mlp);
-  m.def("route", route);
+  m.def("route", route, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   m.def("experts", experts);
   m.def("attention", attention);
+  m.def("causal_conv", causal_conv);
+  m.def("delta_rule", delta_rule);
   m.def("sample", sample_rows);
 }

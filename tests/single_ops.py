@@ -27,7 +27,7 @@ def random_weight(name, rows, columns, rng):
         data = gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32), kind).view(np.uint8)
         return stored(format, (rows, columns), data)
     count = rows * columns // format.block_weights
-    blocks = rng.integers(0, 256, (60 * count + 500, format.block_bytes), np.uint8)
+    blocks = rng.integers(0, 256, (100 * count + 500, format.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(-1)
     return stored(format, (rows, columns), blocks[(peaks > 0.1) & (peaks < 8)][:count].reshape(rows, -1))

@@ -69,3 +69,44 @@ def test_bench_beside_a_peer(folder, tmp_path, capsys):
     assert results[2]["bytes_per_token"] == matrices + 53 * 2 * (2 * 2 * 32)
     assert main([*command, "--rounds", "1"]) == 0
     assert "| decode 6 at depth 50" in capsys.readouterr().out
+
+
+def inspect(capsys, *arguments):
+    assert main(["inspect", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_inspect_from_headers_or_a_bare_config(saved, capsys):
+    model, folder = saved("qwen3-next")
+    for path in (folder, folder / "config.json"):
+        facts = inspect(capsys, path)
+        assert facts["parameters"] == model.num_parameters() and facts["formats"] == {"BF16": 2 * facts["parameters"]}
+        assert facts["layers"] == {"DeltaNet": 2, "full attention": 1} and facts["state_bytes_per_token"] == 2 * 2 * 64
+        assert facts["fits"] and facts["from_config_alone"] == (path != folder)
+    assert not inspect(capsys, folder, "--kv-cache-memory-bytes", 99)["fits"]
+    assert main(["inspect", str(folder)]) == 0
+    assert "2 of 6, in 2 layers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("MiMo-V2-Flash", 309),
+        ("Qwen3-30B-A3B", 30.5),
+        ("Qwen3-Next-80B-A3B-Thinking", 80),
+        ("Qwen3.5-9B", 9),
+        ("Qwen3.5-27B", 27),
+        ("Qwen3.5-35B-A3B", 35),
+        ("Qwen3.5-122B-A10B", 122),
+        ("Qwen3.5-397B-A17B", 397),
+    ],
+)
+def test_inspect_published_configs(shared, capsys, name, billions):
+    facts = inspect(capsys, shared / f"configs/{name}.json")
+    assert facts["parameters"] / 1e9 == pytest.approx(billions, rel=0.015)
+    if name == "MiMo-V2-Flash":
+        assert facts["state_bytes_per_token"] == 22.5 * 1024 and facts["length"] == 32768
+        assert facts["sequence_bytes_with_all_keys"] == 32768 * 217.5 * 1024 > 7 * facts["sequence_bytes"]
+    if "Next" in name:
+        assert facts["state_bytes_per_token"] == 24 * 1024
+        assert facts["state_bytes_per_sequence"] == 36 * 4 * (32 * 128 * 128 + 3 * 8192)

@@ -13,7 +13,9 @@ PARAMS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["llama-odd", "qwen3-moe", "granite-moe:Q5_0"])
+@pytest.fixture(
+    scope="module", params=["llama-odd", "qwen3-moe", "granite-moe:Q5_0", "mimo", "qwen3-next", "qwen3.5-moe"]
+)
 def path(request, saved, tmp_path_factory):
     name, _, kind = request.param.partition(":")
     return tiny.to_gguf(saved(name)[1], tmp_path_factory.mktemp("gguf") / "a.gguf", kind) if kind else saved(name)[1]
@@ -23,15 +25,15 @@ def choices(results):
     return [result.outputs for result in results]
 
 
-def smallest_cache(path, length):
-    """Bytes enough for one sequence of this length, and hardly more."""
+def smallest_cache(path, **options):
+    """Bytes enough for one sequence of the longest length, and hardly more."""
     size = 2**14
     while True:
         try:
-            LLM(path, max_model_len=length, kv_cache_memory_bytes=size)
+            LLM(path, **options, kv_cache_memory_bytes=size)
             return size
         except ValueError:
-            size = size * 5 // 4
+            size = size * 9 // 8
 
 
 def test_logprobs_never_depend_on_how_a_request_runs(path, isa):
@@ -52,8 +54,8 @@ def test_logprobs_never_depend_on_how_a_request_runs(path, isa):
     assert [result.num_cached_tokens for result in again] == [256, 0, 0, 32, 96, 160]
 
     for caching in (False, True):
-        size = smallest_cache(path, 340)
-        crowded = LLM(path, max_model_len=340, kv_cache_memory_bytes=size, enable_prefix_caching=caching)
+        options = {"max_model_len": 340, "max_num_batched_tokens": 48, "enable_prefix_caching": caching}
+        crowded = LLM(path, kv_cache_memory_bytes=smallest_cache(path, **options), **options)
         assert choices(crowded.generate(PROMPTS, PARAMS)) == expected
         assert tiny.metrics(crowded)["num_preemptions"] > 0
 

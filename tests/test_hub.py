@@ -35,7 +35,13 @@ def hub(tmp_path):
                 downloaded.add(name)
             else:
                 return self.send_error(404)
-            self.send_response(200)
+            if last := self.headers.get("Range", "").partition("bytes=0-")[2]:
+                downloaded.discard(name)
+                self.send_response(206)
+                self.send_header("Content-Range", f"bytes 0-{last}/{len(body)}")
+                body = body[: int(last) + 1]
+            else:
+                self.send_response(200)
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -44,11 +50,12 @@ def hub(tmp_path):
 
         do_HEAD = do_GET
 
-    def chat(model):
+    def chat(model, command="chat"):
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
         environment = os.environ | settings | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-        command = [sys.executable, "-m", "braid", "chat", model, "-p", "Hi", "--temperature", "0", "--max-tokens", "9"]
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+        flags = ["-p", "Hi", "--temperature", "0", "--max-tokens", "9"] if command == "chat" else []
+        line = [sys.executable, "-m", "braid", command, model, *flags]
+        return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -66,6 +73,8 @@ def test_only_the_needed_files_are_downloaded_and_then_serve_offline(hub, folder
         ["pytorch_model.bin", "modeling.py", "m-F16.gguf", "original/model.safetensors"], b"x"
     )
 
+    for model in ("org/model", "org/model:bf16"):
+        assert "2 full attention" in chat(model, "inspect").stdout and not downloaded
     expected = chat(str(folder)).stdout
     assert expected.strip() and chat("org/model").stdout == expected and downloaded == needed
     assert chat("org/model:bf16").stdout == expected and downloaded == needed | set(parts)

@@ -7,7 +7,7 @@ from single_ops import FORMATS, as_array, floats, random_weight, relative_error,
 
 from braid.backends import create_backend
 from braid.batch import Batch
-from braid.ops import KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -62,7 +62,9 @@ def test_products_are_right_and_independent_of_the_batch(name, rng):
 def test_extreme_codes_do_not_overflow(name, rng):
     format, block = FORMATS[name], random_weight(name, 1, 256, rng).read(0, 1).reshape(-1, FORMATS[name].block_bytes)[0]
     blocks = np.repeat(np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8), format.block_bytes).reshape(4, -1)
-    scales = {"Q6_K": slice(192, 210), "Q4_K": slice(0, 16), "Q5_K": slice(0, 16)}.get(name, slice(0, 2))
+    scales = {"Q6_K": slice(192, 210), "Q4_K": slice(0, 16), "Q5_K": slice(0, 16), "MXFP4": slice(0, 1)}.get(
+        name, slice(0, 2)
+    )
     blocks[:, scales] = block[scales]
     layer = Linear(stored(format, (4, 256), np.tile(blocks, 256 // format.block_weights)))
     agree(lambda ops, batch, x: ops.linear(x, layer)[0], np.array([[1.0], [-1.0]]) * np.ones(256), tolerance=1e-5)
@@ -85,43 +87,78 @@ def test_route(renormalize, rng):
     agree(lambda ops, batch, x: ops.route(x, Router(5, renormalize)), 3 * rng.normal(size=(40, 131)), tolerance=1e-8)
 
 
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_route_by_groups_with_a_shared_expert(renormalize, rng):
+    router = Router(5, renormalize, True, floats(rng.normal(size=42) - 1), num_groups=7, top_groups=2, scale=2.5)
+    inputs = rng.normal(size=(40, 42)), rng.normal(size=(40, 1))
+    agree(lambda ops, batch, x, shared: ops.route(x, router, shared), *inputs, tolerance=1e-8)
+
+
+def test_gates(rng):
+    agree(lambda ops, batch, x, y: ops.silu_gate(ops.sigmoid_gate(x, y), y), *30 * rng.normal(size=(2, 9, 45)))
+
+
 @pytest.mark.parametrize("width", [6, 20, 64])
 def test_norm_and_rope_by_head(width, rng):
     norm, rope = Norm(floats(rng.normal(size=width)), 1e-3), Rope(width, rng.random(width // 3, np.float32), 1.2)
     agree(lambda ops, batch, x: ops.rope(ops.norm(x, norm), rope, batch), rng.normal(size=(70, 3 * width)))
 
 
-def attend(backend_name, state, inputs, chunks, num_threads=2):
-    """Feeds one sequence in chunks, through scattered pages."""
+def feed(backend_name, states, function, inputs, chunks, num_threads=2):
+    """Feeds one sequence to function(ops, batch, *tensors) in chunks, through scattered pages and changing slots."""
     backend, tables = create_backend(backend_name, "cpu", num_threads), [floats(each) for each in inputs]
     pages = np.random.default_rng(1).permutation(40).tolist()
-    backend.allocate([state], len(pages))
+    backend.allocate(states, [len(pages)] * 3)
     forward = backend.compile(
-        lambda ops, batch: ops.attention(*(ops.embed(table, batch, 1.0) for table in tables), state, batch, 0.3)
+        lambda ops, batch: function(ops, batch, *(ops.embed(table, batch, 1.0) for table in tables))
     )
-    results = []
-    for rows in np.split(np.arange(len(inputs[0])), chunks):
-        results.append(as_array(forward(Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], []))))
+    results, source = [], -1
+    for number, rows in enumerate(np.split(np.arange(len(inputs[0])), chunks)):
+        slots = [9 if row % 7 == 3 else -1 for row in rows[:-1]] + [number // 2]
+        batch = Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], [], pages, [source], slots)
+        results.append(as_array(forward(batch)))
+        source = slots[-1]
     return np.concatenate(results)
 
 
+def check_in_chunks(states, function, inputs, chunks):
+    whole = feed("native", states, function, inputs, [])
+    assert relative_error(whole, feed("reference", states, function, inputs, chunks)) < 2e-6
+    for num_threads in (1, 5):
+        np.testing.assert_array_equal(feed("native", states, function, inputs, chunks, num_threads), whole)
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 129, 300])
 @pytest.mark.parametrize(
     ("heads", "group", "key_width", "value_width"), [(2, 2, 64, 64), (1, 7, 10, 6), (3, 1, 48, 32)]
 )
-def test_attention_is_right_and_independent_of_chunks(heads, group, key_width, value_width, rng):
-    state = KVState(heads, key_width, value_width)
+def test_attention_is_right_and_independent_of_chunks(heads, group, key_width, value_width, window, rng):
+    state, sinks = KVState(heads, key_width, value_width, window), window and floats(3 * rng.normal(size=heads * group))
     widths = (heads * group * key_width, heads * key_width, heads * value_width)
     inputs = [rng.normal(size=(800, width)).astype(np.float16) for width in widths]
-    whole = attend("native", state, inputs, [])
-    assert relative_error(whole, attend("reference", state, inputs, [])) < 2e-6
     chunks = [1, 2, 31, 33, 250, 255, 256, 257, 260, 700, 797, 798, 799]
-    np.testing.assert_array_equal(attend("native", state, inputs, chunks), whole)
-    np.testing.assert_array_equal(attend("native", state, inputs, chunks, num_threads=5), whole)
+    check_in_chunks([state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 0.3, sinks), inputs, chunks)
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(5, 2), (1100, 4)])
+def test_convolution_is_right_and_independent_of_chunks(channels, taps, rng):
+    conv, inputs = Conv(floats(rng.normal(size=(channels, taps)))), [rng.normal(size=(50, channels))]
+    check_in_chunks([conv], lambda ops, batch, x: ops.causal_conv(x, conv, batch), inputs, [1, 2, 4, 5, 8, 30, 49])
+
+
+@pytest.mark.parametrize(("key_width", "value_width", "tiled"), [(128, 128, False), (7, 44, True)])
+def test_delta_rule_is_right_and_independent_of_chunks(key_width, value_width, tiled, rng):
+    rates = {"rates": floats(rng.random(6)), "rate_biases": floats(rng.normal(size=6) - 2)}
+    rule = DeltaRule(num_key_heads=2, key_width=key_width, value_width=value_width, tiled=tiled, **rates)
+    inputs = [rng.normal(size=(60, width)) for width in (2 * key_width, 2 * key_width, 6 * value_width, 6, 6)]
+    inputs[3][20] = 100  # forgets everything
+    check_in_chunks([rule], lambda ops, batch, *x: ops.delta_rule(*x, rule, batch), inputs, [1, 2, 4, 5, 8, 30, 59])
 
 
 def test_cache_rounds_to_nearest_and_stays_finite(rng):
     values = (rng.normal(size=(1, 4000)) * 10.0 ** rng.uniform(-9, 6, 4000)).astype(np.float32)
-    got = attend("native", KVState(1, 8, 4000), [np.ones((1, 8)), np.ones((1, 8)), values], [])
+    state, inputs = KVState(1, 8, 4000), [np.ones((1, 8)), np.ones((1, 8)), values]
+    got = feed("native", [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 1.0), inputs, [])
     np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
 
 
@@ -137,7 +174,7 @@ def test_cache_rounds_to_nearest_and_stays_finite(rng):
 )
 def test_a_bad_batch_is_refused(fields):
     backend, state, table = create_backend("native", "cpu", 1), KVState(1, 8, 8), floats(np.ones((9, 8)))
-    backend.allocate([state], 4)
+    backend.allocate([state], [4] * 3)
     forward = backend.compile(lambda ops, batch: ops.attention(*[ops.embed(table, batch, 1.0)] * 3, state, batch, 1.0))
     with pytest.raises(ValueError):
         forward(Batch.of(*fields))

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from safetensors.numpy import load_file
+import transformers
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 from braid import LLM
 from braid.backends.reference import ReferenceBackend
@@ -70,7 +72,7 @@ def test_older_spelling_of_rope_scaling(saved, tmp_path):
     assert errors(tmp_path, model, backend="reference").max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3-moe", "qwen3-next"])
 def test_two_ranks_sum_to_one_model(saved, name):
     model, folder = saved(name)
     barrier, terms = threading.Barrier(2, timeout=30), {}
@@ -85,21 +87,97 @@ def test_two_ranks_sum_to_one_model(saved, name):
 
         decoder, backend = build_model(open_checkpoint(folder), RankLayout(rank, 2)), ReferenceBackend("cpu", 1)
         backend.ops.all_reduce = all_reduce
-        backend.allocate(decoder.states, 1)
+        backend.allocate(decoder.states, [1, 1, 1])
         rows = list(range(20))
-        return decoder(backend.ops, Batch.of(TOKENS[:20], rows, [0, 20], [0], [0, 1], rows)).numpy()
+        return decoder(
+            backend.ops, Batch.of(TOKENS[:20], rows, [0, 20], [0], [0, 1], rows, [0], [-1], [-1] * 20)
+        ).numpy()
 
     with ThreadPoolExecutor(2) as pool:
         for logits in pool.map(run, range(2)):
             assert tiny.errors(logits, tiny.logits_of(model, TOKENS[:20])).max() < 1e-4
 
 
-def test_shared_checkpoint(shared):
-    folder = shared / "checkpoints/llama-bf16"
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [(f"{family}-bf16", 0.015) for family in ("llama", "mimo", "qwen3next", "qwen35")]
+    + [(f"{family}-mtp-trained", 0.015) for family in ("mimo", "qwen3next", "qwen3next-gguf")]
+    + [(name, 0.05) for name in ("mimo-gguf-q4km", "qwen3next-gguf-q4km-split", "qwen35-gguf-q4_0")],
+)
+def test_shared_checkpoint(shared, name, limit):
+    folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
     reference, native = (
         tiny.errors(tiny.logprobs_of(LLM(folder, backend=name), expected["input_ids"]), expected["logits"])
         for name in ("reference", "native")
     )
     assert reference.max() < 1e-4
-    assert np.median(native) < 0.015
+    assert np.median(native) < limit
+
+
+def test_mimo_in_the_publishers_keys(saved, tmp_path):
+    model, _ = saved("mimo")
+    config = json.loads((tiny.save(model, tmp_path) / "config.json").read_text())
+    for key in ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps"):
+        del config[key]
+    config |= {"hybrid_layer_pattern": [1, 0, 1], "moe_layer_freq": [0, 1, 1], "layernorm_epsilon": 1e-5}
+    config |= {"rope_theta": 5e6, "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334, "swa_num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": 40, "sliding_window_size": 40}))
+    assert errors(tmp_path, model, backend="reference").max() < 1e-4
+    narrower = tiny.build("mimo", sliding_window=40)
+    assert errors(tmp_path, narrower, backend="reference").max() > 1e-2
+    assert errors(tmp_path, narrower, backend="reference", hf_overrides={"sliding_window": 40}).max() < 1e-4
+
+
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
+
+
+@pytest.mark.parametrize("per_expert", [True, False])
+def test_qwen35_moe_in_its_container(tmp_path, caplog, per_expert):
+    config = transformers.Qwen3_5MoeConfig(text_config=tiny.settings("qwen3.5-moe"), vision_config=_VISION)
+    model = tiny.randomize(transformers.Qwen3_5MoeForConditionalGeneration(config))
+    tiny.save(model, tmp_path, save_original_format=per_expert)
+    names = safe_open(tmp_path / "model.safetensors", "numpy").keys()
+    assert ("model.language_model.layers.0.mlp.experts.gate_up_proj" in names) != per_expert
+    assert errors(tmp_path, model, backend="reference").max() < 1e-4
+    assert "left out: the vision encoder (model.visual.*)" in caplog.text
+
+
+def test_the_thinker_of_qwen3_omni(tmp_path, caplog):
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5]}
+    config = transformers.Qwen3OmniMoeConfig(
+        thinker_config={
+            "text_config": tiny.settings("qwen3-moe") | {"rope_parameters": rope},
+            "vision_config": _VISION | {"deepstack_visual_indexes": []},
+            "audio_config": {
+                "encoder_layers": 1,
+                "d_model": 20,
+                "encoder_ffn_dim": 8,
+                "downsample_hidden_size": 4,
+                "output_dim": 64,
+            },
+        },
+        enable_audio_output=False,
+    )
+    model = tiny.randomize(transformers.Qwen3OmniMoeForConditionalGeneration(config))
+    tiny.save(model, tmp_path)
+    save_file({"talker.model.layers.0.mlp.gate.weight": np.ones(3, np.float32)}, tmp_path / "model-talker.safetensors")
+    assert errors(tmp_path, model.thinker, backend="reference").max() < 1e-4
+    assert np.median(errors(tmp_path, model.thinker)) < 0.003
+    assert all(part in caplog.text for part in ("thinker.visual.*", "thinker.audio_tower.*", "talker.*"))
+
+
+def test_gguf_with_fused_attention(saved, tmp_path):
+    def fuse(writer, tensors):
+        for name in (f"blk.{number}.attn_{{}}.{suffix}" for number in range(2) for suffix in ("weight", "bias")):
+            tensors[name.format("qkv")] = np.concatenate([tensors.pop(name.format(part)) for part in "qkv"])
+
+    model, folder = saved("qwen2")
+    assert errors(tiny.to_gguf(folder, tmp_path / "a.gguf", edit=fuse), model, backend="reference").max() < 1e-4

@@ -1,17 +1,21 @@
 """The scheduler and the cache under random arrivals and aborts, with a stand-in for the model."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from braid import SamplingParams
-from braid.batch import PAGE_TOKENS
-from braid.cache import CacheManager
+from braid.batch import PAGE_TOKENS, Unit
+from braid.cache import CacheManager, Footprint
 from braid.engine import Engine, Limits, Sequence
 from braid.sampling import Logprobs, Sample
 
 MAX_LENGTH = 6 * PAGE_TOKENS
+
+
+FOOTPRINTS = [Footprint(4), Footprint(1, 5, 0, 40), Footprint(2, 0, 7), Footprint(3, 2, 5, 3)]
 
 
 def next_token(history):
@@ -19,27 +23,59 @@ def next_token(history):
 
 
 class Echo:
-    """Keeps token ids where a backend keeps keys, and answers from what it reads back: a page that is wrongly
-    shared, freed or reused changes the reply."""
+    """Keeps token ids where a backend keeps state, and answers from what it reads back. Any unit that is wrongly
+    shared, freed or reused shows. All rows are written before any is read, in the order that exposes most."""
 
-    def __init__(self, num_pages, limits):
-        self.pages, self.limits = [[None] * PAGE_TOKENS for _ in range(num_pages)], limits
+    def __init__(self, footprint, budget, limits):
+        self.footprint, self.budget, self.limits, self.units = footprint, budget, limits, {}
+
+    def discard(self, units):
+        for unit in units:
+            self.units.pop(unit, None)
+
+    def table(self, kind, numbers):
+        return [
+            self.units.setdefault((kind, page), [None] * PAGE_TOKENS) if page >= 0 else [None] * PAGE_TOKENS
+            for page in numbers
+        ]
 
     def execute(self, batch, draws):
         assert len(batch.token_ids) <= self.limits.num_tokens and len(draws) <= self.limits.num_logit_rows
         assert len(batch.row_starts) - 1 <= self.limits.num_sequences
-        tables = {}
-        for rows, pages in zip(pairwise(batch.row_starts), pairwise(batch.page_starts), strict=True):
-            assert rows[0] < rows[1]
+        written = [slot for slot in batch.row_slots if slot >= 0]
+        assert len(written) == len(set(written))
+        histories = {}
+        for number, (rows, pages) in enumerate(
+            zip(pairwise(batch.row_starts), pairwise(batch.page_starts), strict=True)
+        ):
+            start, tokens = batch.positions[rows[0]], batch.token_ids[slice(*rows)].tolist()
+            tables = [self.table(Unit.PAGE, batch.pages[slice(*pages)])]
+            tables += [self.table(Unit.WINDOW_PAGE, batch.window_pages[slice(*pages)])] * bool(self.footprint.window)
+            for table, (position, token) in product(tables, enumerate(tokens, start)):
+                table[position // PAGE_TOKENS][position % PAGE_TOKENS] = token
+            history, *windowed = (
+                [token for page in table for token in page][: start + len(tokens)] for table in tables
+            )
+            first = max(start + 1 - self.footprint.window, 0)
+            assert all(each[first:] == history[first:] for each in windowed)
+            if self.footprint.slot_bytes:
+                source = batch.source_slots[number]
+                assert (self.units[Unit.SLOT, source] if source >= 0 else []) == history[:start]
+                assert source < 0 or source not in {*batch.row_slots[: rows[0]], *batch.row_slots[rows[1] :]}
             for row in range(*rows):
-                tables[row] = [self.pages[page] for page in batch.pages[slice(*pages)]]
-                index, slot = divmod(batch.positions[row], PAGE_TOKENS)
-                tables[row][index][slot] = int(batch.token_ids[row])
-        samples = []
-        for row, draw in zip(batch.logit_rows, draws, strict=True):
-            token = next_token([token for page in tables[row] for token in page][: batch.positions[row] + 1])
-            samples.append(Sample(token, None if draw.num_logprobs is None else Logprobs(token, 1, (), ())))
-        return samples
+                histories[row] = history[: batch.positions[row] + 1]
+                if self.footprint.slot_bytes and batch.row_slots[row] >= 0:
+                    self.units[Unit.SLOT, batch.row_slots[row]] = histories[row]
+        assert sum(self.footprint.unit_bytes[kind] for kind, _ in self.units) <= self.budget
+        tokens = [next_token(histories[row]) for row in batch.logit_rows]
+        return [
+            Sample(token, None if draw.num_logprobs is None else Logprobs(token, 1, (), ()))
+            for token, draw in zip(tokens, draws, strict=True)
+        ]
+
+
+def engine_of(footprint, budget, limits, caching=True):
+    return Engine(Echo(footprint, budget, limits), CacheManager(footprint, budget, caching), limits)
 
 
 def sequence_of(prompt, **params):
@@ -57,17 +93,19 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=200)
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+@settings(max_examples=150)
 @given(
-    st.lists(events, min_size=10, max_size=40), st.integers(6, 14), st.integers(1, 5), st.integers(1, 90), st.booleans()
+    st.lists(events, min_size=10, max_size=40), st.integers(0, 80), st.integers(1, 5), st.integers(1, 90), st.booleans()
 )
-def test_replies_are_right_and_nothing_leaks(events, num_pages, num_sequences, num_tokens, caching):
-    limits, cache = Limits(num_sequences, num_tokens, num_sequences + 6), CacheManager(num_pages, caching)
-    engine, sequences = Engine(Echo(num_pages, limits), cache, limits), []
+def test_replies_are_right_and_nothing_leaks(footprint, events, spare, num_sequences, num_tokens, caching):
+    limits = Limits(num_sequences, num_tokens, num_sequences + 6)
+    engine = engine_of(footprint, footprint.least_budget(MAX_LENGTH, num_tokens) + spare, limits, caching)
+    cache, sequences = engine.cache, []
 
     def step():
         engine.step()
-        cache.check([sequence.lease for sequence in engine.scheduler.running])
+        cache.check()
 
     for kind, argument in events:
         if kind == "add":
@@ -91,25 +129,25 @@ def test_replies_are_right_and_nothing_leaks(events, num_pages, num_sequences, n
         if sequence.params.prompt_logprobs is not None and sequence.finish_reason != "abort":
             scores = [each.logprob for each in sequence.prompt_logprobs]
             assert scores == [next_token(tokens[:end]) for end in range(1, prompt_length)]
-    cache.check([])
-    assert cache.usage == 0 and not engine.scheduler.running and not engine.scheduler.waiting
+    cache.check()
+    assert cache.held_bytes == 0 and (caching or cache.pools.used_bytes == 0)
+    assert not engine.scheduler.running and not engine.scheduler.waiting
 
 
 def test_a_running_sequence_advances_in_every_step_of_a_long_prefill():
-    limits = Limits(4, 16, 4)
-    engine = Engine(Echo(20, limits), CacheManager(20, True), limits)
+    engine = engine_of(Footprint(1), 20, Limits(4, 16, 4))
     engine.add(running := sequence_of([1], max_tokens=50))
     engine.step()
     engine.add(sequence_of([0] * 150))
     assert all(running in engine.step() for _ in range(12))
 
 
-def test_sequences_that_arrive_together_compute_a_shared_prefix_once():
-    limits = Limits(4, 512, 4)
-    engine = Engine(Echo(20, limits), CacheManager(20, True), limits)
-    sequences = [sequence_of([0] * 100 + [last]) for last in range(3)]
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+def test_sequences_that_arrive_together_compute_a_shared_prefix_once(footprint):
+    engine = engine_of(footprint, 200, Limits(4, 512, 4))
+    sequences = [sequence_of([0] * 70 + [last + 1] * 110) for last in range(3)]
     for sequence in sequences:
         engine.add(sequence)
     engine.step()
     engine.step()
-    assert [sequence.num_cached_tokens for sequence in sequences] == [0, 96, 96]
+    assert [sequence.num_cached_tokens for sequence in sequences] == [0, 64, 64]

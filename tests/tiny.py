@@ -31,8 +31,40 @@ _COMMON = {
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
 _QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32}
 _ORIGINAL = {"rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 64}
+_MIMO = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "num_key_value_heads": 1,
+    "head_dim": 24,
+    "v_head_dim": 16,
+    "sliding_window": 41,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_SHARED = {**_QWEN_MOE, "shared_expert_intermediate_size": 64}
+_REAL_DELTA = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 MODELS = {
+    "mimo": ("mimo_v2_flash", _MIMO),
+    "mimo-real-heads": ("mimo_v2_flash", _MIMO | {"head_dim": 192, "v_head_dim": 128, "norm_topk_prob": False}),
+    "qwen3-next": ("qwen3_next", _DELTA | _SHARED | {"mlp_only_layers": [1]}),
+    "qwen3-next-real-heads": ("qwen3_next", _DELTA | _SHARED | _REAL_DELTA | {"norm_topk_prob": False}),
+    "qwen3.5": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True, "linear_value_head_dim": 20}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _SHARED),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "llama": ("llama", {}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama-odd": ("llama", {"hidden_size": 54, "intermediate_size": 37, "num_attention_heads": 6, "head_dim": 10}),
@@ -54,18 +86,28 @@ MODELS = {
 }
 
 
+def settings(name):
+    return _COMMON | MODELS[name][1]
+
+
 def build(name, **overrides):
+    config = transformers.AutoConfig.for_model(MODELS[name][0], **settings(name) | overrides)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def randomize(model):
     """In float32, with weights that BF16 holds exactly. Norms and biases are random too, so that mistakes show."""
-    model_type, settings = MODELS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for key, weight in model.named_parameters():
-            values = torch.randn(weight.shape)
-            values = 1 + 0.3 * values if "norm" in key else values * 0.3 if weight.ndim == 1 else values * 0.12
-            weight.copy_(values.bfloat16())
-    return model
+    for key, weight in model.state_dict().items():
+        values = torch.randn(weight.shape)
+        if "norm" in key:
+            values = weight.mean() + 0.3 * values
+        elif "dt_bias" in key:
+            values -= 3  # a long memory
+        else:
+            values *= 1.0 if "sinks" in key else 0.3 if weight.ndim == 1 or "conv1d" in key else 0.12
+        weight.copy_(values.bfloat16())
+    return model.eval()
 
 
 def byte_tokenizer():
@@ -79,9 +121,11 @@ def byte_tokenizer():
 
 def save(model, folder, dtype=torch.bfloat16, **options):
     state = {key: weight.to(dtype) for key, weight in model.state_dict().items()}
-    if model.config.tie_word_embeddings:
+    if getattr(model.config, "tie_word_embeddings", False):
         del state["lm_head.weight"]
     model.save_pretrained(folder, state_dict=state, **options)
+    config = json.loads((folder / "config.json").read_text()) | {"dtype": str(dtype).removeprefix("torch.")}
+    (folder / "config.json").write_text(json.dumps(config))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": TEMPLATE}))
     return folder

@@ -10,7 +10,7 @@
 //
 // A format is a struct with:
 //   kName, kWeights, kBytes   its name and the size of one row's block
-//   is_half(offset)           whether the field at this byte is 2 bytes wide rather than 4
+//   field_size(offset)        the width of the field at this byte: 4, or else 2 or 1
 //   prepare(block)            optional: moves bits within a row's block as it is loaded
 // and either `F32 decode(Block)`, for floats, or the constants of `Integers` and `Group decode(Block, group)`.
 #pragma once
@@ -25,10 +25,12 @@ struct Block {
 
   BRAID_INLINE const uint8_t* field(int offset) const { return bytes + offset * kLanes; }
   BRAID_INLINE U32 word(int offset) const { return load<U32>(field(offset)); }
+  BRAID_INLINE U32 byte(int offset) const { return load_u8(field(offset)); }
   BRAID_INLINE F32 half(int offset) const { return load_half(field(offset)); }
 };
 
-inline constexpr int kGroup = 32;  // weights, or activations, that are summed as integers
+inline constexpr int kPrefetchBytes = 1536;  // how far ahead of a product its weights are asked for
+inline constexpr int kGroup = 32;            // weights, or activations, that are summed as integers
 
 // kGroup consecutive weights of each row in a panel: weight = scale * (code - kZero) - offset.
 struct Group {
@@ -52,6 +54,12 @@ concept IntegerFormat = std::is_base_of_v<Integers, Format>;
 template <int kWidth>
 BRAID_INLINE U32 byte_bits(U32 bytes, int from, int to = 0) {
   return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << kWidth) - 1) << to) * 0x01010101u;
+}
+
+// 2^(exponent + shift), for a shift of -127 or -128, where the smallest results are subnormal.
+BRAID_INLINE F32 power_of_two(U32 exponent, int shift) {
+  const I32 biased = I32(exponent) + (shift + 127);
+  return F32(biased > 0 ? biased << 23 : (biased + 2) << 21);
 }
 
 BRAID_INLINE F32 unsigned_byte(U32 bytes, int index) { return to_float(I32(bytes >> 8 * index & 0xff)); }

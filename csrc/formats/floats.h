@@ -8,7 +8,7 @@ namespace braid::formats {
 template <int kSize>
 struct Floats {
   static constexpr int kWeights = 1, kBytes = kSize;
-  static constexpr bool is_half(int) { return kSize == 2; }
+  static constexpr int field_size(int) { return kSize; }
 };
 
 struct Float32 : Floats<4> {

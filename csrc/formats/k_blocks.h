@@ -12,7 +12,7 @@ namespace braid::formats {
 struct ScaleAndMinimum : Integers {
   static constexpr int kWeights = 256;
   static constexpr bool kHasOffset = true;
-  static constexpr bool is_half(int offset) { return offset < 4; }
+  static constexpr int field_size(int offset) { return offset < 4 ? 2 : 4; }
 
   // Each run of 32 bytes at `nibbles` holds two groups, the even one in its low nibbles.
   static BRAID_INLINE Group decode_nibbles(Block block, int index, int nibbles) {
@@ -56,7 +56,7 @@ struct Q5_K : ScaleAndMinimum {
 struct Q6_K : Integers {
   static constexpr auto kName = "Q6_K";
   static constexpr int kWeights = 256, kBytes = 210, kBits = 6, kZero = 32, kScales = 2;
-  static constexpr bool is_half(int offset) { return offset == 208; }
+  static constexpr int field_size(int offset) { return offset == 208 ? 2 : 4; }
 
   static BRAID_INLINE Group decode(Block block, int index) {
     const int half = index / 4, within = index % 4;

@@ -7,7 +7,7 @@ namespace braid::formats {
 
 struct SmallBlock : Integers {
   static constexpr int kWeights = 32;
-  static constexpr bool is_half(int offset) { return offset == 0; }
+  static constexpr int field_size(int offset) { return offset == 0 ? 2 : 4; }
 
   // Weights 4 * step to 4 * step + 3 of the 16 nibble bytes at `offset`.
   static BRAID_INLINE U32 nibbles(Block block, int offset, int step) {
@@ -62,6 +62,21 @@ struct Q8_0 : SmallBlock {
     Group group{.scales = {block.half(0)}};
     BRAID_UNROLL
     for (int step = 0; step < 8; ++step) group.codes[step] = block.word(2 + 4 * step);
+    return group;
+  }
+};
+
+// | exponent | 16 nibble bytes |   A nibble is a 4-bit float, and an integer once it is doubled.
+struct MXFP4 : SmallBlock {
+  static constexpr auto kName = "MXFP4";
+  static constexpr int kBytes = 17, kBits = 5, kZero = 16;
+  static constexpr int field_size(int offset) { return offset == 0 ? 1 : 4; }
+  static constexpr int8_t kCodes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+  static BRAID_INLINE Group decode(Block block, int) {
+    Group group{.scales = {power_of_two(block.byte(0), -128)}};
+    BRAID_UNROLL
+    for (int step = 0; step < 8; ++step) group.codes[step] = lookup(kCodes, nibbles(block, 1, step));
     return group;
   }
 };

@@ -3,7 +3,6 @@
 // A query's softmax is computed span by span, where spans are fixed ranges of absolute positions, and the spans are
 // merged in order. The arithmetic is thus the same in prefill and decode, and whichever threads take the spans.
 #include "kernels/float_tile.h"
-#include "kernels/kv_cache.h"
 #include "kernels/ops.h"
 
 namespace braid {
@@ -17,7 +16,10 @@ struct Tile {
   const int32_t* pages;
   int first_row, first_position;  // the sequence's in this batch
   int kv_head, first_query, num_queries;
-  int num_spans;
+  int begin, end;  // the positions that any of them sees
+
+  int first_span() const { return begin / kSpan; }
+  int num_spans() const { return ceil_div(end, kSpan) - first_span(); }
 };
 
 // One head's keys or values in a page, as the right side of multiply_floats.
@@ -43,7 +45,7 @@ struct Partials {
   float& total(int query) const { return sums(query)[width + 1]; }
   Partials from(size_t query) const { return {data + query * stride(), width}; }
 
-  // Adds the next span. A span that lies wholly after a query has no weight, and changes nothing.
+  // Adds the next span. A span that a query does not see has no weight, and changes nothing.
   void merge(const Partials& next, int num_queries) const {
     for (int query = 0; query < num_queries; ++query) {
       if (next.total(query) == 0) continue;
@@ -59,8 +61,9 @@ struct Partials {
 
 struct Attention {
   TensorPtr q, k, v;
-  std::shared_ptr<KVLayer> cache;
+  KVLayer cache;
   float scale;
+  std::vector<float> sinks;
   TensorPtr out;
   int group;  // query heads for each KV head
 
@@ -80,14 +83,14 @@ struct Attention {
       for (int row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1]; row = runs.back().end) {
         const int position = batch.positions[row];
         runs.push_back({row, std::min(batch.row_starts[sequence + 1], row + kPageTokens - position % kPageTokens),
-                        batch.pages[batch.page_starts[sequence] + position / kPageTokens]});
+                        cache.tables(batch)[batch.page_starts[sequence] + position / kPageTokens]});
       }
-    work.pool.run(int(runs.size()) * cache->num_heads, [&](int task, int) {
-      const auto [begin, end, page] = runs[task / cache->num_heads];
-      const int head = task % cache->num_heads;
+    work.pool.run(int(runs.size()) * cache.num_heads, [&](int task, int) {
+      const auto [begin, end, page] = runs[task / cache.num_heads];
+      const int head = task % cache.num_heads;
       for (int row = begin; row < end; ++row)
-        cache->write(page, batch.positions[row] % kPageTokens, head, k->row(row) + head * cache->key_width,
-                     v->row(row) + head * cache->value_width);
+        cache.write(page, batch.positions[row] % kPageTokens, head, k->row(row) + head * cache.key_width,
+                    v->row(row) + head * cache.value_width);
     });
   }
 
@@ -95,73 +98,84 @@ struct Attention {
     std::vector<Tile> tiles;
     for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
       const int row = batch.row_starts[sequence], num_queries = (batch.row_starts[sequence + 1] - row) * group;
-      for (int head = 0; head < cache->num_heads; ++head)
+      for (int head = 0; head < cache.num_heads; ++head)
         for (int first = 0; first < num_queries; first += kTileQueries) {
-          Tile& tile = tiles.emplace_back(Tile{&batch.pages[batch.page_starts[sequence]], row, batch.positions[row],
-                                               head, first, std::min(kTileQueries, num_queries - first), 0});
-          tile.num_spans = position_of(tile, tile.num_queries - 1) / kSpan + 1;
+          Tile& tile =
+              tiles.emplace_back(Tile{&cache.tables(batch)[batch.page_starts[sequence]], row, batch.positions[row],
+                                      head, first, std::min(kTileQueries, num_queries - first)});
+          tile.begin = cache.first_visible(position_of(tile, 0));
+          tile.end = position_of(tile, tile.num_queries - 1) + 1;
         }
     }
     return tiles;
   }
 
-  // Turns the first `visible` of a query's scores into weights, and the rest of `count` into zeros.
-  void weigh(float* scores, int visible, int count, float& peak, float& total) const {
-    std::fill(scores + visible, scores + round_up(visible, kLanes), -kInfinity);
+  // Turns a query's scores from `first` to `last` into weights, and the others of its `count` into zeros.
+  void weigh(float* scores, int first, int last, int count, float& peak, float& total) const {
+    const int begin = first / kLanes * kLanes;
+    std::fill(scores + begin, scores + first, -kInfinity);
+    std::fill(scores + last, scores + round_up(last, kLanes), -kInfinity);
     F32 peaks = splat(-kInfinity), totals{};
-    for (int at = 0; at < visible; at += kLanes) peaks = max(load(scores + at), peaks);
+    for (int at = begin; at < last; at += kLanes) peaks = max(load(scores + at), peaks);
     const float largest = reduce_max(peaks);
-    for (int at = 0; at < visible; at += kLanes) {
+    for (int at = begin; at < last && first < last; at += kLanes) {
       const F32 weights = exp((load(scores + at) - largest) * scale);
       store(scores + at, weights);
       totals += weights;
     }
-    std::fill(scores + visible, scores + count, 0.0f);
+    std::fill(scores, scores + first, 0.0f);
+    std::fill(scores + last, scores + count, 0.0f);
     peak = largest * scale;
     total = reduce_sum(totals);
   }
 
+  // `span` counts from the tile's first.
   void attend_span(const Tile& tile, int span, const Partials& result) const {
-    const int begin = span * kSpan, count = std::min(kSpan, position_of(tile, tile.num_queries - 1) + 1 - begin);
+    const int start = (tile.first_span() + span) * kSpan;
+    const int begin = std::max(start, tile.begin / kPageTokens * kPageTokens);
+    const int count = std::min(start + kSpan, tile.end) - begin;
     const int32_t* pages = tile.pages + begin / kPageTokens;
     const int num_pages = ceil_div(count, kPageTokens), head = tile.kv_head;
     alignas(64) float scores[kTileQueries][kSpan + 16];  // padded, or all rows would share a few cache sets
     const float *queries[kTileQueries], *weights[kTileQueries];
     for (int query = 0; query < tile.num_queries; ++query) {
-      queries[query] = q->row(row_of(tile, query)) + head_of(tile, query) * cache->key_width;
+      queries[query] = q->row(row_of(tile, query)) + head_of(tile, query) * cache.key_width;
       weights[query] = scores[query];
     }
     for (int page = 0; page < num_pages; ++page) {
-      const Half* upcoming = page + 1 < num_pages ? cache->keys(pages[page + 1], head) : cache->values(pages[0], head);
-      multiply_floats(queries, tile.num_queries, 0, cache->key_width,
-                      HalfRows{cache->keys(pages[page], head), kPageTokens, upcoming}, kPageTokens / kLanes,
+      const Half* upcoming = page + 1 < num_pages ? cache.keys(pages[page + 1], head) : cache.values(pages[0], head);
+      multiply_floats(queries, tile.num_queries, 0, cache.key_width,
+                      HalfRows{cache.keys(pages[page], head), kPageTokens, upcoming}, kPageTokens / kLanes,
                       scores[0] + page * kPageTokens, std::size(scores[0]), false);
     }
-    for (int query = 0; query < tile.num_queries; ++query)
-      weigh(scores[query], std::clamp(position_of(tile, query) + 1 - begin, 0, count), count, result.peak(query),
-            result.total(query));
+    for (int query = 0; query < tile.num_queries; ++query) {
+      const int position = position_of(tile, query);
+      weigh(scores[query], std::clamp(cache.first_visible(position) - begin, 0, count),
+            std::clamp(position + 1 - begin, 0, count), count, result.peak(query), result.total(query));
+    }
     for (int page = 0; page < num_pages; ++page) {
-      const Half* upcoming = page + 1 < num_pages        ? cache->values(pages[page + 1], head)
-                             : span + 1 < tile.num_spans ? cache->keys(pages[page + 1], head)
-                                                         : cache->values(pages[page], head);
+      const Half* upcoming = page + 1 < num_pages          ? cache.values(pages[page + 1], head)
+                             : span + 1 < tile.num_spans() ? cache.keys(pages[page + 1], head)
+                                                           : cache.values(pages[page], head);
       multiply_floats(weights, tile.num_queries, page * kPageTokens, std::min(kPageTokens, count - page * kPageTokens),
-                      HalfRows{cache->values(pages[page], head), size_t(cache->value_stride), upcoming},
-                      cache->value_stride / kLanes, result.data, result.stride(), page > 0);
+                      HalfRows{cache.values(pages[page], head), size_t(cache.value_stride), upcoming},
+                      cache.value_stride / kLanes, result.data, result.stride(), page > 0);
     }
   }
 
   void finish(const Tile& tile, const Partials& result) const {
-    const int width = cache->value_width;
+    const int width = cache.value_width;
     for (int query = 0; query < tile.num_queries; ++query) {
       float* to = out->row(row_of(tile, query)) + head_of(tile, query) * width;
-      const float inverse = 1 / result.total(query);
+      const float sink = sinks.empty() ? 0 : exp(sinks[head_of(tile, query)] - result.peak(query));
+      const float inverse = 1 / (result.total(query) + sink);
       for (int at = 0; at < width; at += kLanes)
         store_upto(to + at, width - at, load(result.sums(query) + at) * inverse);
     }
   }
 
   Partials reserve(Workspace& work, size_t num_queries) const {
-    return {work.scratch[0].reserve<float>(num_queries * (cache->value_stride + kLanes)), cache->value_stride};
+    return {work.scratch[0].reserve<float>(num_queries * (cache.value_stride + kLanes)), cache.value_stride};
   }
 
   void run_by_tile(Workspace& work, const std::vector<Tile>& tiles) const {
@@ -170,7 +184,7 @@ struct Attention {
       const Tile& tile = tiles[index];
       const Partials result = memory.from(worker * 2 * kTileQueries), next = result.from(kTileQueries);
       attend_span(tile, 0, result);
-      for (int span = 1; span < tile.num_spans; ++span) {
+      for (int span = 1; span < tile.num_spans(); ++span) {
         attend_span(tile, span, next);
         result.merge(next, tile.num_queries);
       }
@@ -188,7 +202,7 @@ struct Attention {
     std::vector<Task> tasks;
     size_t num_partials = 0;
     for (const Tile& tile : tiles)
-      for (int span = 0; span < tile.num_spans; ++span, num_partials += tile.num_queries)
+      for (int span = 0; span < tile.num_spans(); ++span, num_partials += tile.num_queries)
         tasks.push_back({&tile, span, num_partials});
     const Partials memory = reserve(work, num_partials);
     work.pool.run(int(tasks.size()), [&](int index, int) {
@@ -198,7 +212,7 @@ struct Attention {
     work.pool.run(int(tasks.size()), [&](int index, int) {
       const Tile& tile = *tasks[index].tile;
       const Partials result = memory.from(tasks[index].first_partial);
-      for (int span = 1; span < tile.num_spans; ++span)
+      for (int span = 1; span < tile.num_spans(); ++span)
         result.merge(result.from(size_t(span) * tile.num_queries), tile.num_queries);
       finish(tile, result);
     });
@@ -207,24 +221,27 @@ struct Attention {
   void operator()(Workspace& work, const Batch& batch) const {
     const int rows = batch.num_rows();
     require(q->rows() == rows && k->rows() == rows && v->rows() == rows, "attention: each token has a row");
-    for (const int page : batch.pages) require(page >= 0 && page < cache->num_pages, "a page is outside the cache");
+    cache.check(batch);
     out->resize(rows);
     write_cache(work, batch);
     const std::vector<Tile> tiles = cut_tiles(batch);
-    const bool divisible = std::ranges::any_of(tiles, [](const Tile& tile) { return tile.num_spans > 1; });
+    const bool divisible = std::ranges::any_of(tiles, [](const Tile& tile) { return tile.num_spans() > 1; });
     divisible&& int(tiles.size()) < 8 * work.pool.size() ? run_by_span(work, tiles) : run_by_tile(work, tiles);
   }
 };
 
 }  // namespace
 
-Op attention(TensorPtr q, TensorPtr k, TensorPtr v, std::shared_ptr<KVLayer> cache, float scale, TensorPtr out) {
+Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
+             float scale, std::vector<float> sinks, TensorPtr out) {
+  const KVLayer cache(shape, pages, offset);
   const int group = q->width() / k->width();
-  require(k->width() == cache->num_heads * cache->key_width && v->width() == cache->num_heads * cache->value_width &&
+  require(k->width() == cache.num_heads * cache.key_width && v->width() == cache.num_heads * cache.value_width &&
               q->width() == group * k->width() && out->width() == int64_t{group} * v->width() && group <= 1024,
           "attention: the widths do not fit the cache");
   require(scale > 0, "attention: the scale is positive");
-  return {Attention{q, k, v, cache, scale, out, group}};
+  require(sinks.empty() || int(sinks.size()) == group * cache.num_heads, "attention: each query head has a sink");
+  return {Attention{q, k, v, cache, scale, sinks, out, group}};
 }
 
 }  // namespace braid

@@ -42,6 +42,8 @@ class MlpSet {
     widening.run(work.pool, [&](int id, int strip, int first, int count) {
       const Mlp& mlp = mlps_[id];
       alignas(64) float gate[kMaxTokens][kStrip], up[kMaxTokens][kStrip];
+      if (strip == mlp.gate.matrix->num_strips() - 1)  // leaves no undefined numbers past the last row
+        std::fill_n(gate[0], count * kStrip, 0.0f), std::fill_n(up[0], count * kStrip, 0.0f);
       mlp.gate.multiply(strip, inputs.slice(first, count), gate[0], kStrip);
       mlp.up.multiply(strip, inputs.slice(first, count), up[0], kStrip);
       const bool quantize = mlp.down.matrix->is_quantized();

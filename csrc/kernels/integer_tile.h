@@ -51,19 +51,16 @@ BRAID_INLINE F32 add_group(F32 sums, const Group& weights, const InputGroup& inp
   return sums;
 }
 
-extern int g_distance, g_mode;
-
 // Calls visit(group, index) for each group along a panel, and asks for the bytes ahead.
 template <class Format, class Visit>
 BRAID_INLINE void for_groups(const uint8_t* panel, int columns, Visit visit) {
   constexpr int kGroups = Format::kWeights / kGroup, kGroupBytes = Format::kBytes * kLanes / kGroups;
-  const int distance = g_distance;
   for (int first = 0; first < columns / kGroup; first += kGroups, panel += Format::kBytes * kLanes) {
     BRAID_UNROLL
     for (int index = 0; index < kGroups; ++index) {
       BRAID_UNROLL
       for (int line = round_up(index * kGroupBytes, 64); line < (index + 1) * kGroupBytes; line += 64)
-        __builtin_prefetch(panel + distance + line);
+        __builtin_prefetch(panel + kPrefetchBytes + line);
       visit(decode_centred<Format>(Block{panel}, index), first + index);
     }
   }

@@ -1,7 +1,6 @@
 // Keys and values as binary16, in pages of kPageTokens tokens.
 //
-//   pool   | page 0 | page 1 | ...           a page has all layers, so memory in use follows pages in use
-//   page   | layer 0 | layer 1 | ...
+//   page   | layer | layer | ...             all the layers of its pool, so memory in use follows pages in use
 //   layer  | head 0 | head 1 | ...
 //   head   | keys [key_width][kPageTokens] | values [kPageTokens][value_stride] |
 //
@@ -12,30 +11,44 @@
 
 namespace braid {
 
-class KVLayer {
- public:
-  struct Shape {
-    int num_heads, key_width, value_width;
-  };
+struct KVShape {
+  int num_heads, key_width, value_width, value_stride;
+  int window;  // the keys that a query sees, its own included; 0 for all
 
-  // The layers of one pool.
-  static std::vector<std::shared_ptr<KVLayer>> allocate(const std::vector<Shape>& shapes, int num_pages) {
-    std::vector<std::shared_ptr<KVLayer>> layers;
-    size_t page_size = 0;
-    for (const Shape& shape : shapes) {
-      layers.emplace_back(new KVLayer(shape, num_pages, page_size));
-      page_size += shape.num_heads * layers.back()->head_size();
-    }
-    require(num_pages > 0 && page_size < (size_t{1} << 60) / num_pages, "the cache's size is invalid");
-    const Bytes memory = map_memory(num_pages * page_size * sizeof(Half));
-    for (const auto& layer : layers) layer->memory_ = memory, layer->page_size_ = page_size;
-    return layers;
+  KVShape(int num_heads, int key_width, int value_width, int window)
+      : num_heads(num_heads), key_width(key_width), value_width(value_width), window(window) {
+    for (const int size : {num_heads, key_width, value_width})
+      require(size > 0 && size <= 4096, "the number and the width of attention heads are 1 to 4096");
+    require(window >= 0, "a window is not negative");
+    value_stride = round_up(value_width, kLanes);
+  }
+  size_t head_bytes() const { return size_t(key_width + value_stride) * kPageTokens * sizeof(Half); }
+  size_t num_bytes() const { return num_heads * head_bytes(); }
+  int first_visible(int position) const { return window ? std::max(position + 1 - window, 0) : 0; }
+};
+
+class KVLayer : public KVShape {
+ public:
+  KVLayer(KVShape shape, std::shared_ptr<Units> pages, size_t offset)
+      : KVShape(shape), pages_(std::move(pages)), offset_(offset) {
+    pages_->check_part(offset, num_bytes());
   }
 
-  const int num_heads, key_width, value_width, value_stride, num_pages;
+  // The page tables of the pool that this layer is in.
+  std::span<const int32_t> tables(const Batch& batch) const { return window ? batch.window_pages : batch.pages; }
+
+  void check(const Batch& batch) const {
+    require(tables(batch).size() == batch.pages.size(), "a window layer needs the batch's window pages");
+    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
+      const int32_t* table = &tables(batch)[batch.page_starts[sequence]];
+      const int last = batch.positions[batch.row_starts[sequence + 1] - 1] / kPageTokens;
+      for (int at = first_visible(batch.positions[batch.row_starts[sequence]]) / kPageTokens; at <= last; ++at)
+        require(table[at] >= 0 && table[at] < pages_->count(), "a page is outside the cache");
+    }
+  }
 
   Half* keys(int page, int head) const {
-    return reinterpret_cast<Half*>(memory_.get()) + page * page_size_ + offset_ + head * head_size();
+    return reinterpret_cast<Half*>(pages_->at(page) + offset_ + head * head_bytes());
   }
   Half* values(int page, int head) const { return keys(page, head) + key_width * kPageTokens; }
 
@@ -54,23 +67,8 @@ class KVLayer {
   }
 
  private:
-  KVLayer(Shape shape, int pages, size_t offset)
-      : num_heads(checked(shape.num_heads)),
-        key_width(checked(shape.key_width)),
-        value_width(checked(shape.value_width)),
-        value_stride(round_up(value_width, kLanes)),
-        num_pages(pages),
-        offset_(offset) {}
-
-  static int checked(int size) {
-    require(size > 0 && size <= 4096, "the number and the width of attention heads are 1 to 4096");
-    return size;
-  }
-
-  size_t head_size() const { return size_t(key_width + value_stride) * kPageTokens; }
-
-  Bytes memory_;
-  size_t offset_, page_size_ = 0;  // in halves
+  std::shared_ptr<Units> pages_;
+  size_t offset_;
 };
 
 }  // namespace braid

@@ -8,14 +8,13 @@
 #include "runtime/check.h"
 
 namespace braid {
-int g_distance = 1024, g_mode = 0;
 
 struct FormatKernels {
   const char* name;
   int block_weights, block_bytes;
   void (*interleave)(const uint8_t* row, int columns, int lane, uint8_t* panel);
   void (*decode_row)(const uint8_t* panel, int columns, int lane, float* out);
-  void (*multiply)(const uint8_t* strip, int columns, const Tokens& tokens, float* out, size_t stride);
+  void (*multiply)(const uint8_t* strip, int panels, int columns, const Tokens& tokens, float* out, size_t stride);
 };
 
 namespace {
@@ -23,7 +22,7 @@ namespace {
 template <class Format, int kOffset = 0>
 BRAID_INLINE void interleave_fields(const uint8_t* block, int lane, uint8_t* to) {
   if constexpr (kOffset < Format::kBytes) {
-    constexpr int kSize = Format::is_half(kOffset) ? 2 : 4;
+    constexpr int kSize = Format::field_size(kOffset);
     std::memcpy(to + kOffset * kLanes + lane * kSize, block + kOffset, kSize);
     interleave_fields<Format, kOffset + kSize>(block, lane, to);
   }
@@ -73,15 +72,15 @@ struct FloatPanels {
 };
 
 template <class Format>
-void multiply(const uint8_t* strip, int columns, const Tokens& tokens, float* out, size_t stride) {
+void multiply(const uint8_t* strip, int panels, int columns, const Tokens& tokens, float* out, size_t stride) {
   const size_t panel_bytes = size_t(columns) / Format::kWeights * Format::kBytes * kLanes;
   if constexpr (IntegerFormat<Format>) {
-    for (int panel = 0; panel < kStrip / kLanes; ++panel)
+    for (int panel = 0; panel < panels; ++panel)
       multiply_integers<Format>(strip + panel * panel_bytes, columns, tokens.groups, tokens.count, out + panel * kLanes,
                                 stride);
   } else {
-    multiply_floats(tokens.floats, tokens.count, 0, columns, FloatPanels<Format>{strip, panel_bytes}, kStrip / kLanes,
-                    out, stride, false);
+    multiply_floats(tokens.floats, tokens.count, 0, columns, FloatPanels<Format>{strip, panel_bytes}, panels, out,
+                    stride, false);
   }
 }
 
@@ -96,7 +95,7 @@ const FormatKernels& find_among(const std::string& name) {
 
 const FormatKernels& find_format(const std::string& name) {
   using namespace formats;
-  return find_among<Float32, Float16, BFloat16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K>(name);
+  return find_among<Float32, Float16, BFloat16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4>(name);
 }
 
 }  // namespace
@@ -106,7 +105,7 @@ Matrix::Matrix(Arena& arena, const std::string& format, int rows, int columns)
   require(rows > 0 && rows <= 1 << 24 && columns > 0 && columns <= 1 << 24, "a matrix's shape is invalid");
   require(columns % format_.block_weights == 0, "a row is a whole number of blocks");
   row_bytes_ = size_t(columns) / format_.block_weights * format_.block_bytes;
-  panels_ = arena.allocate(row_bytes_ * num_strips() * kStrip);
+  panels_ = arena.allocate(row_bytes_ * round_up(rows, kLanes));
 }
 
 bool Matrix::is_quantized() const { return format_.block_weights > 1; }
@@ -122,7 +121,8 @@ void Matrix::fill(int first_row, std::span<const uint8_t> stored) {
 }
 
 void Matrix::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
-  format_.multiply(&panels_[row_bytes_ * strip * kStrip], columns_, tokens, out, stride);
+  const int panels = ceil_div(std::min(kStrip, rows_ - strip * kStrip), kLanes);
+  format_.multiply(&panels_[row_bytes_ * strip * kStrip], panels, columns_, tokens, out, stride);
 }
 
 void Matrix::decode_row(int row, float* out) const {

@@ -33,7 +33,7 @@ class Matrix {
   // Takes whole rows in file order, from `first_row` on. Threads may fill different rows at once.
   void fill(int first_row, std::span<const uint8_t> stored);
 
-  // out[token][0 .. kStrip) = the products of one strip's rows with each token. Rows past the end are zero.
+  // out[token][0 .. kStrip) = the products of one strip's rows with each token. Past the last row it is undefined.
   void multiply(int strip, const Tokens& tokens, float* out, size_t stride) const;
 
   void decode_row(int row, float* out) const;

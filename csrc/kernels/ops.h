@@ -3,8 +3,11 @@
 // Each function checks its shapes once and returns the op to replay. Outputs are never inputs of the same op.
 #pragma once
 
+#include <optional>
+
+#include "kernels/kv_cache.h"
 #include "kernels/matrix.h"
-#include "runtime/step.h"
+#include "kernels/recurrent.h"
 
 namespace braid {
 
@@ -12,6 +15,8 @@ namespace braid {
 Op embed(MatrixPtr table, float scale, TensorPtr out);
 Op take_logit_rows(TensorPtr x, TensorPtr out);
 Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out);
+Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
+Op silu_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
 Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out);
 Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out);  // rows of [cosines | sines]
 Op rope(TensorPtr x, TensorPtr angles, int head_width, TensorPtr out);
@@ -37,10 +42,23 @@ Op gated_mlp(TensorPtr x, Mlp mlp, TensorPtr out);
 Op experts(TensorPtr x, TensorPtr routing, std::vector<Mlp> experts, TensorPtr out);
 
 // route.cpp
-Op route(TensorPtr logits, bool renormalize, TensorPtr routing);
+struct Router {
+  int top_k;
+  bool renormalize, sigmoid;
+  std::vector<float> bias;
+  int num_groups, top_groups;
+  float scale;
+};
 
-// attention.cpp
-class KVLayer;
-Op attention(TensorPtr q, TensorPtr k, TensorPtr v, std::shared_ptr<KVLayer> cache, float scale, TensorPtr out);
+Op route(TensorPtr logits, Router router, std::optional<TensorPtr> shared_logit, TensorPtr routing);
+
+// The ops with state take its shape, its pool, and its offset in each of the pool's units.
+Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
+             float scale, std::vector<float> sinks, TensorPtr out);
+Op causal_conv(TensorPtr x, ConvShape shape, std::shared_ptr<Units> slots, size_t offset, std::vector<float> weight,
+               TensorPtr out);
+Op delta_rule(TensorPtr q, TensorPtr k, TensorPtr v, TensorPtr a, TensorPtr b, DeltaShape shape,
+              std::shared_ptr<Units> slots, size_t offset, std::vector<float> rates, std::vector<float> rate_biases,
+              bool tiled, TensorPtr out);
 
 }  // namespace braid

@@ -13,26 +13,69 @@ void choose(const float* scores, int count, int k, float* chosen) {
   }
 }
 
+// Rules out the experts of all but the best groups. A group is worth the sum of its two best scores.
+void keep_best_groups(const Router& router, float* scores, int count, float* spare) {
+  const int size = count / router.num_groups;
+  float *worths = spare, *kept = spare + router.num_groups;
+  for (int group = 0; group < router.num_groups; ++group) {
+    float best[2];
+    const float* members = scores + group * size;
+    choose(members, size, 2, best);
+    worths[group] = members[int(best[0])] + members[int(best[1])];
+  }
+  choose(worths, router.num_groups, router.top_groups, kept);
+  for (int group = 0; group < router.num_groups; ++group)
+    if (std::find(kept, kept + router.top_groups, float(group)) == kept + router.top_groups)
+      std::fill_n(scores + group * size, size, -kInfinity);
+}
+
+// `spare` has room for three rows of logits.
+void route_row(const Router& router, const float* logits, int count, float* spare, float* chosen, float* weights) {
+  float *shares = spare, *scores = spare + round_up(count, kLanes), total = 1;
+  if (router.sigmoid) {
+    for (int at = 0; at < count; at += kLanes) store(shares + at, sigmoid(load_upto(logits + at, count - at)));
+  } else {
+    const float peak = *std::max_element(logits, logits + count);
+    F32 sums{};
+    for (int at = 0; at < count; at += kLanes) {
+      store(shares + at, exp(load_upto(logits + at, count - at, -kInfinity) - peak));
+      sums += load(shares + at);
+    }
+    total = reduce_sum(sums);
+  }
+  for (int expert = 0; expert < count; ++expert)
+    scores[expert] = router.bias.empty() ? logits[expert] : shares[expert] / total + router.bias[expert];
+  if (router.top_groups < router.num_groups) keep_best_groups(router, scores, count, scores + count);
+  choose(scores, count, router.top_k, chosen);
+  if (router.renormalize) {
+    total = 1e-20f;
+    for (int choice = 0; choice < router.top_k; ++choice) total += shares[int(chosen[choice])];
+  }
+  for (int choice = 0; choice < router.top_k; ++choice)
+    weights[choice] = shares[int(chosen[choice])] / total * router.scale;
+}
+
 }  // namespace
 
-Op route(TensorPtr logits, bool renormalize, TensorPtr routing) {
-  const int count = logits->width(), top_k = routing->width() / 2;
-  require(routing->width() == 2 * top_k && top_k <= count, "route: a row chooses at most all experts");
+Op route(TensorPtr logits, Router router, std::optional<TensorPtr> shared_logit, TensorPtr routing) {
+  const int count = logits->width(), num_chosen = router.top_k + shared_logit.has_value();
+  require(router.top_k > 0 && router.top_k <= count && routing->width() == 2 * num_chosen &&
+              (router.bias.empty() || int(router.bias.size()) == count),
+          "route: the shapes differ");
+  require(router.top_groups > 0 && (router.top_groups == router.num_groups ||
+                                    (router.top_groups < router.num_groups && count % router.num_groups == 0 &&
+                                     count / router.num_groups >= 2 && !router.bias.empty())),
+          "route: groups are equal, with two or more experts that have a bias");
   return {[=](Workspace& work, const Batch&) {
+    require(!shared_logit || (*shared_logit)->rows() == logits->rows(), "route: the row counts differ");
     routing->resize(logits->rows());
+    const size_t stride = 3 * logits->stride();
+    float* spare = work.scratch[0].reserve<float>(logits->rows() * stride);
     work.for_rows(logits->rows(), 8 * count, [&](int row) {
-      const float* scores = logits->row(row);
-      float *chosen = routing->row(row), *weights = chosen + top_k;
-      choose(scores, count, top_k, chosen);
-      const float peak = scores[int(chosen[0])];
-      float total = 0;
-      for (int choice = 0; choice < top_k; ++choice) total += weights[choice] = exp(scores[int(chosen[choice])] - peak);
-      if (!renormalize) {
-        F32 sums{};
-        for (int at = 0; at < count; at += kLanes) sums += exp(load_upto(scores + at, count - at, -kInfinity) - peak);
-        total = reduce_sum(sums);
-      }
-      for (int choice = 0; choice < top_k; ++choice) weights[choice] /= total;
+      float *chosen = routing->row(row), *weights = chosen + num_chosen;
+      route_row(router, logits->row(row), count, spare + row * stride, chosen, weights);
+      if (shared_logit)
+        chosen[router.top_k] = float(count), weights[router.top_k] = sigmoid(splat(*(*shared_logit)->row(row)))[0];
     });
   }};
 }

@@ -28,18 +28,31 @@ Op take_logit_rows(TensorPtr x, TensorPtr out) {
   }};
 }
 
-Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out) {
-  require(y->width() == x->width() && out->width() == x->width(), "add: the widths differ");
+template <class Combine>
+static Op elementwise(TensorPtr x, TensorPtr y, TensorPtr out, Combine combine) {
+  require(y->width() == x->width() && out->width() == x->width(), "the widths differ");
   return {[=](Workspace& work, const Batch&) {
-    require(x->rows() == y->rows(), "add: the row counts differ");
+    require(x->rows() == y->rows(), "the row counts differ");
     out->resize(x->rows());
     const int width = x->width();
     work.for_rows(x->rows(), width, [&](int row) {
       const float *left = x->row(row), *right = y->row(row);
       float* to = out->row(row);
-      for (int at = 0; at < width; at += kLanes) store(to + at, fma(load(right + at), splat(scale), load(left + at)));
+      for (int at = 0; at < width; at += kLanes) store(to + at, combine(load(left + at), load(right + at)));
     });
   }};
+}
+
+Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out) {
+  return elementwise(x, y, out, [=](F32 left, F32 right) { return fma(right, splat(scale), left); });
+}
+
+Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out) {
+  return elementwise(x, gate, out, [](F32 left, F32 right) { return left * sigmoid(right); });
+}
+
+Op silu_gate(TensorPtr x, TensorPtr gate, TensorPtr out) {
+  return elementwise(x, gate, out, [](F32 left, F32 right) { return left * silu(right); });
 }
 
 Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out) {
@@ -52,12 +65,7 @@ Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out) {
       for (int head = 0; head < x->width(); head += width) {
         const float *from = x->row(row) + head, *gain = weight.data();
         float* to = out->row(row) + head;
-        F32 squares{};
-        for (int at = 0; at < width; at += kLanes) {
-          const F32 value = load_upto(from + at, width - at);
-          squares = fma(value, value, squares);
-        }
-        const float inverse = 1 / std::sqrt(reduce_sum(squares) / float(width) + eps);
+        const float inverse = 1 / std::sqrt(sum_of_squares(from, width) / float(width) + eps);
         for (int at = 0; at < width; at += kLanes)
           store_upto(to + at, width - at,
                      load_upto(from + at, width - at) * inverse * load_upto(gain + at, width - at));

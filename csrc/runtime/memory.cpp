@@ -1,9 +1,11 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <new>
 
+#include "runtime/check.h"
 #include "simd/simd.h"
 
 namespace braid {
@@ -32,6 +34,22 @@ Bytes Arena::allocate(size_t size) {
   }
   used_ += size;
   return Bytes(slab_, slab_.get() + used_ - size);
+}
+
+Units::Units(int count, size_t unit_bytes) : count_(count), unit_bytes_(unit_bytes) {
+  require(count > 0 && unit_bytes < (size_t{1} << 60) / count && unit_bytes % 32 == 0, "a pool's size is invalid");
+  memory_ = map_memory(count * unit_bytes);
+}
+
+void Units::check_part(size_t offset, size_t size) const {
+  require(offset % 32 == 0 && offset <= unit_bytes_ && size <= unit_bytes_ - offset, "a layer does not fit its pool");
+}
+
+void Units::discard(int unit) {
+  require(unit >= 0 && unit < count_, "a unit is outside its pool");
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t begin = round_up(unit * unit_bytes_, page), end = (unit + 1) * unit_bytes_ / page * page;
+  if (begin < end) madvise(&memory_[begin], end - begin, MADV_DONTNEED);
 }
 
 }  // namespace braid

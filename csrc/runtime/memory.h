@@ -22,6 +22,24 @@ class Arena {
   size_t used_ = 0, size_ = 0;
 };
 
+// One pool of the cache: equal pages or slots. The whole pool is reserved, but only what is in use is resident.
+class Units {
+ public:
+  Units(int count, size_t unit_bytes);
+
+  int count() const { return count_; }
+  uint8_t* at(int unit) const { return &memory_[unit * unit_bytes_]; }
+  void check_part(size_t offset, size_t size) const;
+
+  // Returns a unit's memory to the system, for another pool to take.
+  void discard(int unit);
+
+ private:
+  int count_;
+  size_t unit_bytes_;
+  Bytes memory_;
+};
+
 // Working memory that grows on demand and keeps nothing when it does.
 class Scratch {
  public:

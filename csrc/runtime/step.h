@@ -40,6 +40,7 @@ inline constexpr int kPageTokens = 32;
 // braid.batch.Batch, which documents the fields.
 struct Batch {
   std::span<const int32_t> token_ids, positions, row_starts, pages, page_starts, logit_rows;
+  std::span<const int32_t> window_pages, source_slots, row_slots;  // checked by the ops that use them
 
   int num_rows() const { return int(token_ids.size()); }
   int num_sequences() const { return int(row_starts.size()) - 1; }

@@ -10,6 +10,7 @@ namespace braid {
 BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 BRAID_INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)) != 0; }
 
+BRAID_INLINE U32 load_u8(const void* from) { return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
 BRAID_INLINE U32 load_u16(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 BRAID_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 BRAID_INLINE void store_half(Half* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
@@ -18,6 +19,10 @@ BRAID_INLINE void store_i8(int8_t* to, I32 value) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+BRAID_INLINE U32 lookup(const int8_t* table, U32 nibbles) {
+  return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
 
 BRAID_INLINE U32 dot_pairs(U32 sums, U32 codes, U32 inputs) {

@@ -13,6 +13,11 @@ BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
 BRAID_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
+BRAID_INLINE U32 load_u8(const void* from) {
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Narrow>(from), U32);
+}
+
 BRAID_INLINE U32 load_u16(const void* from) {
   using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(load<Narrow>(from), U32);
@@ -36,6 +41,14 @@ BRAID_INLINE void store_half(Half* to, F32 value) {
 
 BRAID_INLINE void store_i8(int8_t* to, I32 value) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(value[lane]);
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+BRAID_INLINE U32 lookup(const int8_t* table, U32 nibbles) {
+  int8_t bytes[sizeof nibbles];
+  store(bytes, nibbles);
+  for (int8_t& byte : bytes) byte = table[byte];
+  return load<U32>(bytes);
 }
 
 namespace detail {

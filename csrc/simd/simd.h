@@ -92,6 +92,16 @@ BRAID_INLINE F32 exp(F32 x) {
 }
 
 BRAID_INLINE float exp(float x) { return exp(splat(x))[0]; }
+BRAID_INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
 BRAID_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
+
+BRAID_INLINE float sum_of_squares(const float* values, int count) {
+  F32 sums{};
+  for (int at = 0; at < count; at += kLanes) {
+    const F32 some = load_upto(values + at, count - at);
+    sums = fma(some, some, sums);
+  }
+  return reduce_sum(sums);
+}
 
 }  // namespace braid

@@ -1,5 +1,7 @@
 """What the engine hands a backend for one step."""
 
+from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,19 @@ PAGE_TOKENS = 32
 Ints = NDArray[np.int32]
 
 
+class Unit(IntEnum):
+    """The cache has a pool of each."""
+
+    PAGE = 0  # PAGE_TOKENS tokens of all full-attention layers
+    WINDOW_PAGE = 1  # the same of all window layers
+    SLOT = 2  # all recurrent layers at one position
+
+
 class Batch(NamedTuple):
     """Consecutive tokens of several sequences, one row each. Prefill and decode differ only in their row counts.
 
     Sequence s has rows `row_starts[s]:row_starts[s + 1]` and the page table `pages[page_starts[s]:page_starts[s + 1]]`,
-    whose entry i holds positions from `i * PAGE_TOKENS` on.
+    whose entry i holds positions from `i * PAGE_TOKENS` on. The fields of a pool that the model lacks are empty.
     """
 
     token_ids: Ints  # [rows]
@@ -23,11 +33,16 @@ class Batch(NamedTuple):
     pages: Ints
     page_starts: Ints  # [sequences + 1]
     logit_rows: Ints  # the rows whose logits are wanted
+    window_pages: Ints  # laid out as `pages`, with -1 outside the windows
+    source_slots: Ints  # [sequences] the recurrent state before the first row; -1 for zeros
+    row_slots: Ints  # [rows] where to save the recurrent state after this row; -1 for nowhere
 
     @classmethod
-    def of(cls, *fields: list[int]) -> "Batch":
+    def of(cls, *leading: Sequence[int], **named: Sequence[int]) -> "Batch":
+        """Fields that are not given are empty."""
+        fields = [*leading, *(named.get(name, ()) for name in cls._fields[len(leading) :])]
         return cls(*[np.array(field, np.int32) for field in fields])
 
     @classmethod
     def empty(cls) -> "Batch":
-        return cls.of([], [], [0], [], [0], [])
+        return cls.of(row_starts=[0], page_starts=[0])

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from braid.batch import Batch
+from braid.batch import Batch, Unit
 from braid.checkpoint import Weight
 
 Tensor = TypeVar("Tensor")
@@ -54,10 +54,17 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """Chooses the `top_k` largest of softmax(logits), and may scale them to sum to one."""
+    """Experts' shares are the softmax, or the sigmoids, of their logits. A row takes the `top_k` best by share plus
+    bias, from the `top_groups` groups whose two best are best. Their weights are the shares alone, perhaps
+    renormalized to sum to one, times `scale`."""
 
     top_k: int
     renormalize: bool
+    sigmoid: bool = False
+    bias: Weight | None = None
+    num_groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +74,42 @@ class KVState:
     num_heads: int
     key_width: int
     value_width: int
+    window: int | None = None  # the keys that a query sees, its own included
+
+    @property
+    def unit(self) -> Unit:
+        return Unit.PAGE if self.window is None else Unit.WINDOW_PAGE
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """silu of each channel's weighted sum over the latest tokens. Its state is their inputs."""
+
+    weight: Weight  # [channels, taps], oldest first
+    unit = Unit.SLOT
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaRule:
+    """Each value head keeps a matrix S [key_width, value_width]. With k of length 1 and q of length key_width^-0.5:
+
+    S *= exp(-rate * softplus(a + rate_bias));  S += outer(k, sigmoid(b) * (v - k S));  output = q S
+    """
+
+    num_key_heads: int
+    key_width: int
+    value_width: int
+    rates: Weight  # [value heads]
+    rate_biases: Weight
+    tiled: bool = False  # value head h takes key head h % num_key_heads, instead of sharing one with its neighbours
+    unit = Unit.SLOT
+
+    @property
+    def num_value_heads(self) -> int:
+        return self.rates.num_columns
+
+
+State = KVState | Conv | DeltaRule
 
 
 class Ops(Protocol[Tensor]):
@@ -80,6 +123,12 @@ class Ops(Protocol[Tensor]):
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         """x + scale * y"""
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate)"""
+
+    def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * silu(gate)"""
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
@@ -89,11 +138,21 @@ class Ops(Protocol[Tensor]):
 
     def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor: ...
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float) -> Tensor:
-        """Stores k and v, then attends causally. Consecutive query heads share a KV head."""
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
+        """Stores k and v, then attends causally. Consecutive query heads share a KV head. A head's sink is one more
+        score in its softmax, with no value."""
 
-    def route(self, logits: Tensor, router: Router) -> Tensor:
-        """Rows of [top_k expert numbers | their weights], best first."""
+    def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor: ...
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
+    ) -> Tensor: ...
+
+    def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
+        """Rows of [expert numbers | their weights], best first. A shared expert comes last, is numbered after the
+        others, and weighs sigmoid(shared_logit)."""
 
     def experts(self, x: Tensor, routing: Tensor, experts: Sequence[Mlp]) -> Tensor:
         """The weighted sum of each row's experts."""

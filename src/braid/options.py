@@ -28,6 +28,9 @@ class Options:
     speculative_config: Mapping[str, Any] | None = _option(None, Mapping, 'only {"num_speculative_tokens": 0}')
     seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
     revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
+    hf_overrides: Mapping[str, Any] | None = _option(
+        None, Mapping, "keys that replace the config's, by transformers' names"
+    )
     tokenizer: str | None = _option(None, str, "a folder, GGUF file or Hub id to take the tokenizer from")
     chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from braid.batch import Batch
+from braid.batch import Batch, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
-from braid.ops import Forward, KVState, Tensor
+from braid.ops import Forward, State, Tensor
 from braid.sampling import Draw, Sample
 
 
@@ -16,11 +16,14 @@ class Backend(Protocol[Tensor]):
     def weight_bytes(self, weight: Weight) -> int:
         """The memory that the weight will take."""
 
-    def page_bytes(self, state: KVState) -> int:
-        """The memory that one page of this layer will take."""
+    def unit_bytes(self, state: State) -> int:
+        """The memory that this state will take in each page or slot."""
 
-    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
-        """Makes the cache. Comes before `compile`."""
+    def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
+        """Reserves the cache, with this many of each `Unit`. Comes before `compile`."""
+
+    def discard(self, kind: Unit, unit: int) -> None:
+        """The pools share one budget: this unit's memory is about to be counted for another pool."""
 
     def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
         """The returned function's result is valid until its next call."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from braid.batch import Batch
-from braid.ops import Forward, KVState, Linear, Mlp, Router
+from braid.checkpoint import Weight
+from braid.ops import DeltaRule, Forward, KVState, Linear, Mlp, Router
 
 
 def bytes_read(forward: Forward[int], num_cached_tokens: int) -> int:
-    """Weights in their stored formats, and a 16-bit cache."""
+    """Weights in their stored formats, and the native backend's cache."""
     counter = _Counter(num_cached_tokens)
     forward(counter, Batch.empty())
     return counter.total
@@ -24,14 +25,21 @@ class _Counter:
     def gated_mlp(self, x: int, mlp: Mlp) -> int:
         return self.linear(x, mlp.gate, mlp.up, mlp.down)[0]
 
-    def route(self, logits: int, router: Router) -> int:
-        return router.top_k
+    def route(self, logits: int, router: Router, shared_logit: int | None = None) -> int:
+        return router.top_k + (shared_logit is not None)
 
     def experts(self, x: int, routing: int, experts: Sequence[Mlp]) -> int:
-        return sum(self.gated_mlp(x, mlp) for mlp in experts[:routing])
+        return sum(self.gated_mlp(x, mlp) for mlp in experts[-routing:])  # a shared expert is the last
 
-    def attention(self, q: int, k: int, v: int, state: KVState, batch: Batch, scale: float) -> int:
-        self.total += 2 * self._num_cached_tokens * state.num_heads * (state.key_width + state.value_width)
+    def attention(
+        self, q: int, k: int, v: int, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> int:
+        num_seen = min(self._num_cached_tokens, state.window or self._num_cached_tokens)
+        self.total += 2 * num_seen * state.num_heads * (state.key_width + state.value_width)
+        return 0
+
+    def delta_rule(self, q: int, k: int, v: int, a: int, b: int, rule: DeltaRule, batch: Batch) -> int:
+        self.total += 4 * rule.num_value_heads * rule.key_width * rule.value_width
         return 0
 
     def __getattr__(self, op: str) -> Callable[..., int]:

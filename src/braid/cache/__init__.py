@@ -1,5 +1,7 @@
 """Which sequence holds which part of the cache. Only numbers live here; the backends hold the contents."""
 
-from braid.cache.manager import CacheManager, Lease
+from braid.cache.footprint import Footprint, pages_for
+from braid.cache.lease import Lease
+from braid.cache.manager import CacheManager
 
-__all__ = ["CacheManager", "Lease"]
+__all__ = ["CacheManager", "Footprint", "Lease", "pages_for"]

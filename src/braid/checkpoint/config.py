@@ -56,8 +56,19 @@ class Config:
             raise BraidError(f"{name} must be an object")
         return Config(values, name)
 
-    def with_defaults(self, **defaults: Any) -> "Config":
-        return Config({**defaults, **{key: self.values[key] for key in self.values if key in self}}, self.source)
+    def overridden(self, changes: Mapping[str, Any]) -> "Config":
+        """Objects are merged key by key."""
+        values = dict(self.values)
+        if "sliding_window" in changes:  # or MiMo's other spelling would outrank it
+            values.pop("sliding_window_size", None)
+        for key, change in changes.items():
+            merges = isinstance(change, Mapping) and isinstance(values.get(key), Mapping)
+            values[key] = self.section(key).overridden(change).values if merges else change
+        return Config(values, self.source)
+
+    def with_defaults(self, /, **defaults: Any) -> "Config":
+        layers = (*defaults.items(), *self.values.items())
+        return Config({key: value for key, value in layers if value is not None}, self.source)
 
 
 def read_text(path: Path) -> str:

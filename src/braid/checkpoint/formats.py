@@ -43,4 +43,5 @@ GGUF_FORMATS = {  # by the type's number in a file
     12: Format("Q4_K", 256, 144),
     13: Format("Q5_K", 256, 176),
     14: Format("Q6_K", 256, 210),
+    39: Format("MXFP4", 32, 17),
 }

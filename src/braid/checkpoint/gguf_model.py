@@ -1,4 +1,4 @@
-"""Undoes llama.cpp's converter: GGUF keys, names and row orders become transformers' again."""
+"""Undoes llama.cpp's converter: GGUF keys, values and row orders become transformers' again."""
 
 import re
 from collections.abc import Callable
@@ -7,36 +7,13 @@ from typing import Any
 import numpy as np
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.gguf_names import stored_name
 from braid.checkpoint.store import WeightStore
 from braid.checkpoint.weight import Weight
 
 Tensors = dict[str, Weight]
 
-_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.experts.gate_proj": "ffn_gate_exps.weight",
-    "mlp.experts.up_proj": "ffn_up_exps.weight",
-    "mlp.experts.down_proj": "ffn_down_exps.weight",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-}
-_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
-
 _KEYS = {
-    "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
     "max_position_embeddings": "context_length",
@@ -47,6 +24,8 @@ _KEYS = {
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "v_head_dim": "attention.value_length",
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -59,13 +38,6 @@ _ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
-
-
-def _stored_name(name: str) -> str:
-    match = _NAME.fullmatch(name)
-    if not match or match[2] not in _MODULES:
-        return name
-    return (f"blk.{match[1]}." if match[1] else "") + _MODULES[match[2]] + (match[3] or "")
 
 
 def _common_config(keys: Config, tensors: Tensors) -> dict[str, Any]:
@@ -81,16 +53,17 @@ def _common_config(keys: Config, tensors: Tensors) -> dict[str, Any]:
     rope["partial_rotary_factor"] = (keys.integer("rope.dimension_count", head_dim) + 0.5) / head_dim
     embedding = tensors.get("token_embd.weight")
     return config | {
+        "num_hidden_layers": keys.integer("block_count", high=4096) - keys.integer("nextn_predict_layers", 0, low=0),
         "head_dim": head_dim,
         "rope_parameters": rope,
         "vocab_size": embedding.num_rows if embedding else 1,  # the model reports the missing tensor
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }
 
 
-def _llama(config: Config, tensors: Tensors) -> dict[str, Any]:
+def _llama(keys: Config, config: Config, tensors: Tensors) -> dict[str, Any]:
     """The converter interleaves the halves of each q and k head, to turn adjacent pairs."""
     head_dim = config.integer("head_dim", high=4096)
     halves = np.concatenate([np.arange(0, head_dim, 2), np.arange(1, head_dim, 2)])
@@ -100,28 +73,108 @@ def _llama(config: Config, tensors: Tensors) -> dict[str, Any]:
     return {}
 
 
-def _qwen(config: Config, tensors: Tensors) -> dict[str, Any]:
-    dense = [int(match[1]) for name in tensors if (match := re.fullmatch(r"blk\.(\d+)\.ffn_up\.weight", name))]
-    return {"norm_topk_prob": True, "mlp_only_layers": dense}
+def _layers_with(tensors: Tensors, name: str) -> list[int]:
+    return [int(match[1]) for stored in tensors if (match := re.fullmatch(rf"blk\.(\d+)\.{name}\.weight", stored))]
+
+
+def _qwen(keys: Config, config: Config, tensors: Tensors) -> dict[str, Any]:
+    return {"norm_topk_prob": True, "mlp_only_layers": _layers_with(tensors, "ffn_up")}
+
+
+def _qwen_hybrid(keys: Config, config: Config, tensors: Tensors) -> dict[str, Any]:
+    """The converter adds the 1 to the norms, and stores -exp(A_log). For Qwen3.5 it also tiles the value heads, which
+    stay so: the columns of a quantized matrix cannot be moved back."""
+    for name, weight in list(tensors.items()):
+        if name.endswith(".ssm_a"):
+            tensors[name] = weight.map(lambda values: np.log(np.maximum(-values, 1e-38)))
+        elif name.endswith(".post_attention_norm.weight"):
+            tensors[name.replace("post_attention_norm", "ffn_norm")] = tensors.pop(name)
+    kinds = None
+    if "attention.recurrent_layers" in keys:
+        kinds = [
+            not each for each in keys.items("attention.recurrent_layers", int)[: config.integer("num_hidden_layers")]
+        ]
+    return _qwen(keys, config, tensors) | {
+        "layer_types": kinds,
+        "full_attention_interval": keys.values.get("full_attention_interval"),
+        "zero_centred_norms": False,
+        "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.integer("ssm.group_count"),
+        "linear_num_value_heads": keys.integer("ssm.time_step_rank"),
+        "linear_key_head_dim": keys.integer("ssm.state_size"),
+        "linear_value_head_dim": keys.integer("ssm.inner_size") // keys.integer("ssm.time_step_rank"),
+        "linear_tiled_value_heads": config.text("model_type") != "qwen3_next",
+    }
+
+
+def _mimo(keys: Config, config: Config, tensors: Tensors) -> dict[str, Any]:
+    layers = range(config.integer("num_hidden_layers"))
+    is_window = keys.items("attention.sliding_window_pattern", int)[: len(layers)]
+    stored = keys.values.get("attention.head_count_kv")
+    counts = stored if isinstance(stored, list) else [stored] * len(layers)
+    kv_heads = {bool(kind): count for kind, count in zip(is_window, counts, strict=False)}
+    sinks = {bool(kind) for number, kind in enumerate(is_window) if f"blk.{number}.attn_sinks.weight" in tensors}
+    sparse = _layers_with(tensors, "ffn_gate_inp")
+    return {
+        "layer_types": is_window,
+        "mlp_layer_types": [number in sparse for number in layers],
+        "num_key_value_heads": kv_heads.get(False, 1),
+        "swa_num_key_value_heads": kv_heads.get(True, 1),
+        "add_full_attention_sink_bias": False in sinks,
+        "add_swa_attention_sink_bias": True in sinks,
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "swa_rope_theta": keys.values.get("rope.freq_base_swa"),
+        "attention_value_scale": keys.number("attention.value_scale", 1.0),
+        "n_routed_experts": keys.values.get("expert_count"),
+        "n_group": keys.values.get("expert_group_count"),
+        "topk_group": keys.values.get("expert_group_used_count"),
+        "routed_scaling_factor": keys.values.get("expert_weights_scale"),
+        "norm_topk_prob": keys.values.get("expert_weights_norm"),
+    }
+
+
+def _split_fused_attention(config: Config, tensors: Tensors) -> None:
+    """Some files have q, k and v as one matrix. In a DeltaNet layer the same name means its own projection."""
+    for number in set(_layers_with(tensors, "attn_qkv")) & set(_layers_with(tensors, "attn_output")):
+        key_width = config.integer("head_dim")
+        value_width, num_queries = (
+            config.integer("v_head_dim", key_width),
+            config.integer("num_attention_heads") * key_width,
+        )
+        num_queries *= 2 if _layers_with(tensors, "ssm_out") else 1  # the gates
+        for suffix in ("weight", "bias"):
+            if (fused := tensors.pop(f"blk.{number}.attn_qkv.{suffix}", None)) is not None:
+                num_rows = fused.shape[0] if fused.shape else 0
+                num_keys = (num_rows - num_queries) // (key_width + value_width) * key_width
+                parts = np.split(np.arange(num_rows), [num_queries, num_queries + num_keys])
+                tensors |= {
+                    f"blk.{number}.attn_{name}.{suffix}": fused.reorder(rows)
+                    for name, rows in zip("qkv", parts, strict=True)
+                }
 
 
 # For each architecture, its model type and a function that restores the tensors and returns further config keys.
-_ARCHITECTURES: dict[str, tuple[str, Callable[[Config, Tensors], dict[str, Any]]]] = {
+_ARCHITECTURES: dict[str, tuple[str, Callable[[Config, Config, Tensors], dict[str, Any]]]] = {
     "llama": ("llama", _llama),
     "granite": ("granite", _llama),
     "granitemoe": ("granitemoe", _llama),
     "qwen2": ("qwen2", _qwen),
     "qwen3": ("qwen3", _qwen),
     "qwen3moe": ("qwen3_moe", _qwen),
+    "qwen3vlmoe": ("qwen3_omni_moe", _qwen),
+    "qwen3next": ("qwen3_next", _qwen_hybrid),
+    "qwen35": ("qwen3_5", _qwen_hybrid),
+    "qwen35moe": ("qwen3_5_moe", _qwen_hybrid),
+    "mimo2": ("mimo_v2_flash", _mimo),
 }
 
 
 def translate(metadata: Config, tensors: Tensors) -> tuple[Config, WeightStore]:
-    architecture = metadata.choice("general.architecture", tuple(_ARCHITECTURES))
+    source, architecture = metadata.source, metadata.choice("general.architecture", tuple(_ARCHITECTURES))
     model_type, restore = _ARCHITECTURES[architecture]
-    keys = Config(
-        {key.removeprefix(f"{architecture}."): value for key, value in metadata.values.items()}, metadata.source
-    )
-    values = _common_config(keys, tensors) | {"model_type": model_type}
-    values |= restore(Config(values, metadata.source), tensors)
-    return Config(values, metadata.source), WeightStore(metadata.source, tensors, _stored_name)
+    keys = Config({key.removeprefix(f"{architecture}."): value for key, value in metadata.values.items()}, source)
+    config = Config(_common_config(keys, tensors) | {"model_type": model_type}, source)
+    _split_fused_attention(config, tensors)
+    config = Config({**config.values, **restore(keys, config, tensors)}, source)
+    draft_blocks = range(config.integer("num_hidden_layers"), keys.integer("block_count"))
+    return config, WeightStore(source, tensors, stored_name, {"the MTP head": tuple(f"blk.{n}." for n in draft_blocks)})

@@ -1,11 +1,13 @@
 """Downloads from the Hugging Face Hub: only the files that Braid reads, so never code or pickles."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from braid.checkpoint.config import read_config
 from braid.checkpoint.gguf_file import SPLIT_SUFFIX
@@ -18,9 +20,12 @@ _TEXT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template)\.json|chat_template\.jinja"
 )
 _DEFAULT_QUANTIZATION = "Q4_K_M"
+_MAX_HEADER_BYTES = 32 * 2**20  # three times that of a GGUF file with 250,000 tokens
 
 
-def download(repo: str, quantization: str | None, revision: str | None, weights: bool) -> Path:
+def download(
+    repo: str, quantization: str | None, revision: str | None, weights: bool, headers_into: Path | None
+) -> Path:
     """The model's folder or first GGUF file. Without a network, an earlier download serves."""
     try:
         try:
@@ -31,10 +36,13 @@ def download(repo: str, quantization: str | None, revision: str | None, weights:
                 raise
             logger.warning("using the downloaded copy of %s, since the Hub did not list it (%s)", repo, _cause(error))
 
+        def fetch_one(name: str) -> Path:
+            if headers_into and not offline:
+                return _fetch_header(repo, name, revision, headers_into)
+            return Path(hub.hf_hub_download(repo, name, revision=revision, local_files_only=offline))
+
         def fetch(wanted: Iterable[str]) -> list[Path]:
-            return [
-                Path(hub.hf_hub_download(repo, name, revision=revision, local_files_only=offline)) for name in wanted
-            ]
+            return list(map(fetch_one, wanted))
 
         shards = {name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)}
         has_folder = (shards or INDEX in names) if weights else "tokenizer.json" in names
@@ -42,7 +50,7 @@ def download(repo: str, quantization: str | None, revision: str | None, weights:
             return fetch(choose_gguf(repo, names, quantization))[0]
         if "config.json" not in names and weights:
             raise BraidError(f"{repo} has no config.json")
-        folder = fetch(filter(_TEXT_FILES.fullmatch, names))[0].parent
+        folder = fetch(["config.json"] if headers_into else filter(_TEXT_FILES.fullmatch, names))[0].parent
         if weights:
             if INDEX in names:
                 listed = read_config(fetch([INDEX])[0]).section("weight_map").values.values()
@@ -53,6 +61,31 @@ def download(repo: str, quantization: str | None, revision: str | None, weights:
         raise
     except Exception as error:
         raise BraidError(f"{repo} is not a local path, and the Hub did not supply it ({_cause(error)})") from None
+
+
+def _fetch_header(repo: str, name: str, revision: str | None, folder: Path) -> Path:
+    """A sparse file of the real size, with only its beginning filled in."""
+    url, path = hub.hf_hub_url(repo, name, revision=revision), folder / Path(name).name
+
+    def first_bytes(count: int) -> tuple[bytes, int]:
+        headers, data = (
+            build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"},
+            bytearray(),
+        )
+        with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+            hf_raise_for_status(response)
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= count:  # a server may ignore the range
+                    break
+            size = response.headers.get("Content-Range", "").partition("/")[2] or response.headers.get("Content-Length")
+        return bytes(data), int(size or len(data))
+
+    length = 8 + int.from_bytes(first_bytes(8)[0][:8], "little") if name.endswith(".safetensors") else _MAX_HEADER_BYTES
+    data, size = first_bytes(min(length, _MAX_HEADER_BYTES))
+    path.write_bytes(data)
+    os.truncate(path, size)
+    return path
 
 
 def _cause(error: Exception) -> str:

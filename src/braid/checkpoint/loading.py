@@ -2,13 +2,16 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from braid.checkpoint.config import Config, read_config
+from braid.checkpoint.containers import text_config
 from braid.checkpoint.gguf_file import SPLIT_SUFFIX, read_gguf
 from braid.checkpoint.gguf_model import translate
-from braid.checkpoint.safetensors_folder import open_folder
+from braid.checkpoint.safetensors_folder import assume_weights, open_folder
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 
@@ -25,8 +28,15 @@ class Checkpoint:
     metadata: Config | None  # a GGUF file's
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> Path:
-    """A local path as it is, or a Hub id (`repo` or `repo:QUANTIZATION`) once it is downloaded."""
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    headers_into: Path | None = None,
+) -> Path:
+    """A local path as it is, or a Hub id (`repo` or `repo:QUANTIZATION`) once it is downloaded. With `headers_into`,
+    the download goes to that folder, and its weight files are empty behind their headers."""
     if not isinstance(model, str | os.PathLike) or not model:
         raise BraidError(f"the model must be a path or a Hub id, not {model!r}")
     path = Path(os.path.expanduser(model))
@@ -37,18 +47,22 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, weights: 
         raise BraidError(f"{model}: no such file or folder")
     from braid.checkpoint.hub import download  # a local model never imports a network client
 
-    return download(match[1], match[2], revision, weights)
+    return download(match[1], match[2], revision, weights, headers_into)
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads headers only."""
+def open_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None, allow_bare: bool = False) -> Checkpoint:
+    """Reads headers only. A *bare* checkpoint is a config with no weights."""
+    overrides = overrides or {}
     if path.is_dir() and not any(path.glob("model*.safetensors*")) and (files := sorted(path.glob("*.gguf"))):
         if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
             raise BraidError(f"{path} holds several models; name one of {', '.join(file.name for file in files)}")
         path = files[0]
-    if path.is_dir() or path.suffix == ".safetensors":
+    if path.is_dir() or path.suffix == ".safetensors" or (path.suffix == ".json" and allow_bare):
         folder, named = (path, None) if path.is_dir() else (path.parent, path)
-        config, weights = open_folder(folder, named)
+        whole = read_config(path if path.suffix == ".json" and named else folder / "config.json")
+        config = text_config(whole, overrides)
+        is_bare = allow_bare and (path.suffix == ".json" if named else not any(folder.glob("*.safetensors")))
+        weights = assume_weights(config) if is_bare else open_folder(folder, config, named)
         generation = read_config(folder / "generation_config.json", optional=True)
         generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
         return Checkpoint(folder, config, weights, generation, None)
@@ -57,4 +71,5 @@ def open_checkpoint(path: Path) -> Checkpoint:
     defaults["repetition_penalty"] = metadata.values.get("general.sampling.penalty_repeat")
     ends = (metadata.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     defaults["eos_token_id"] = [token for token in ends if token is not None]
-    return Checkpoint(path, *translate(metadata, tensors), Config(defaults, metadata.source), metadata)
+    config, weights = translate(metadata, tensors)
+    return Checkpoint(path, config.overridden(overrides), weights, Config(defaults, metadata.source), metadata)

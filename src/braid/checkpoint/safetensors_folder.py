@@ -5,7 +5,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from braid.checkpoint.config import Config, read_config
-from braid.checkpoint.formats import BF16, F16, F32
+from braid.checkpoint.containers import OTHER_PARTS, name_map
+from braid.checkpoint.formats import BF16, F16, F32, Format
 from braid.checkpoint.store import WeightStore
 from braid.checkpoint.weight import TensorFile, Weight
 from braid.errors import BraidError
@@ -13,18 +14,9 @@ from braid.errors import BraidError
 INDEX = "model.safetensors.index.json"
 _FORMATS = {format.name: format for format in (F32, F16, BF16)}
 
-_RESPELLINGS = {  # by model type: the end of the name that models use, and the end that is stored
-    "granitemoe": {
-        "mlp.gate.weight": "block_sparse_moe.router.layer.weight",
-        "mlp.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
-        "mlp.experts.down_proj": "block_sparse_moe.output_linear.weight",
-    },
-}
 
-
-def open_folder(folder: Path, named: Path | None) -> tuple[Config, WeightStore]:
+def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore:
     """`named` is a file in the folder that the user pointed at."""
-    config = read_config(folder / "config.json")
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "unnamed")
         raise BraidError(f"{folder}: {method} quantization is not supported; use GGUF or unquantized safetensors")
@@ -35,15 +27,20 @@ def open_folder(folder: Path, named: Path | None) -> tuple[Config, WeightStore]:
                 raise BraidError(f"{path}: the tensor {weight.name} is in another file too")
             if not weight.name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
                 tensors[weight.name] = weight
-    respellings = _RESPELLINGS.get(config.text("model_type"), {})
+    return WeightStore(str(folder), tensors, name_map(config, tensors), OTHER_PARTS)
 
-    def stored_name(name: str) -> str:
-        for used, stored in respellings.items():
-            if name.endswith(used):
-                return name.removesuffix(used) + stored
-        return name
 
-    return config, WeightStore(str(folder), tensors, stored_name)
+def assume_weights(config: Config) -> WeightStore:
+    """For a config with no weights beside it. Scales, and layers that stay unquantized, are not counted."""
+    quantization = config.section("quantization_config")
+    if quantization.values:
+        bits = quantization.integer("bits", 8, high=32)
+        format = Format(f"{quantization.text('quant_method', 'quantized')} {bits}-bit", 8, bits)
+    else:
+        format = {"float32": F32, "float16": F16}.get(
+            config.text("dtype", config.text("torch_dtype", "bfloat16")), BF16
+        )
+    return WeightStore(config.source, {}, lambda name: name, {}, assumed=format)
 
 
 def _weight_files(folder: Path, named: Path | None) -> list[Path]:

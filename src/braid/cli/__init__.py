@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from braid.cli import bench, chat
+from braid.cli import bench, chat, inspect
 from braid.errors import BraidError
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="braid", description="Runs language models from the files you already have.")
     parser.add_argument("--version", action="version", version=f"braid {version('braid-llm')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("chat", chat), ("bench", bench)):
+    for name, module in (("chat", chat), ("bench", bench), ("inspect", inspect)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument("model", help="a folder, a file, or a Hub id such as repo or repo:Q4_K_M")
         command.add_argument("-v", "--verbose", action="store_true", help="say what is loaded, and how")

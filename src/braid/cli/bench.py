@@ -70,7 +70,7 @@ def _workloads(parsed: argparse.Namespace, context: int) -> list[Workload]:
 def run(parsed: argparse.Namespace) -> None:
     check.integer("--rounds", parsed.rounds, 1)
     peers = [Peer.parse(text) for text in parsed.peer]
-    checkpoint = open_checkpoint(locate(parsed.model, parsed.revision))
+    checkpoint = open_checkpoint(locate(parsed.model, parsed.revision), parsed.hf_overrides)
     if peers and checkpoint.metadata is None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")
     model = build_model(checkpoint, RankLayout())

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from braid.batch import Batch
-from braid.cache import CacheManager
+from braid.batch import Batch, Unit
+from braid.cache import CacheManager, pages_for
 from braid.engine.scheduler import Chunk, Limits, Scheduler
 from braid.engine.sequence import Sequence
 from braid.sampling import Draw, Sample
@@ -13,21 +13,27 @@ class Executor(Protocol):
     def execute(self, batch: Batch, draws: list[Draw]) -> list[Sample]:
         """Runs the model, and makes one draw for each logit row. Both arguments are plain data."""
 
+    def discard(self, units: list[tuple[Unit, int]]) -> None:
+        """Frees the memory of these units of the cache, whose contents are no longer needed."""
+
 
 def build_batch(chunks: list[Chunk]) -> Batch:
-    token_ids: list[int] = []
-    positions: list[int] = []
-    pages: list[int] = []
-    logit_rows: list[int] = []
+    token_ids, positions, pages, logit_rows, window_pages, source_slots, row_slots = (list[int]() for _ in range(7))
     row_starts, page_starts = [0], [0]
     for sequence, lease, start, stop, first_logit in chunks:
         token_ids += sequence.token_ids[start:stop]
         positions += range(start, stop)
-        pages += lease.pages
         logit_rows += range(len(token_ids) - (stop - first_logit), len(token_ids))
+        pages += lease.pages[: pages_for(stop)]
+        window_pages += lease.window_pages[: pages_for(stop)]
+        if lease.saves:
+            source_slots.append(lease.slot)
+            row_slots += [lease.saves.get(position + 1, -1) for position in range(start, stop)]
         row_starts.append(len(token_ids))
         page_starts.append(len(pages))
-    return Batch.of(token_ids, positions, row_starts, pages, page_starts, logit_rows)
+    return Batch.of(
+        token_ids, positions, row_starts, pages, page_starts, logit_rows, window_pages, source_slots, row_slots
+    )
 
 
 class Engine:
@@ -54,6 +60,9 @@ class Engine:
         chunks = self.scheduler.schedule()
         if not chunks:
             return []
+        if discards := self.cache.pools.discards:
+            self.executor.discard(discards)
+            discards.clear()
         draws = [chunk.sequence.draw(position) for chunk in chunks for position in range(chunk.first_logit, chunk.stop)]
         samples = iter(self.executor.execute(build_batch(chunks), draws))
         advanced = []
@@ -77,7 +86,7 @@ class Engine:
         return {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": self.cache.usage,
+            "kv_cache_usage_perc": min(self.cache.held_bytes / self.cache.budget, 1.0),
             "prompt_tokens": self._num_prompt_tokens,
             "generation_tokens": self._num_generated_tokens,
             "request_success": self._num_successes,

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from braid.batch import PAGE_TOKENS
@@ -26,6 +27,14 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     first_logit: int
+
+
+def _num_shared(sequence: Sequence, other: Sequence) -> int:
+    """The tokens, in whole pages, that a sequence could take from another."""
+    ours, theirs, limit, end = sequence.token_ids, other.token_ids, sequence.first_logit_position, PAGE_TOKENS
+    while end <= limit and ours[end - PAGE_TOKENS : end] == theirs[end - PAGE_TOKENS : end]:
+        end += PAGE_TOKENS
+    return end - PAGE_TOKENS
 
 
 class Scheduler:
@@ -61,7 +70,9 @@ class Scheduler:
             stop = min(
                 len(sequence.token_ids), start + num_tokens - num_behind, first_logit + num_logit_rows - num_behind
             )
-            if not self.cache.grow(lease, stop):
+            if self.cache.takes_checkpoints and stop - start > 1:
+                self._mark_branches(sequence, lease)
+            if not self.cache.prepare(lease, stop):
                 self._preempt(self.running[-1])
                 continue
             chunks.append(Chunk(sequence, lease, start, stop, first_logit))
@@ -75,7 +86,9 @@ class Scheduler:
         sequence = next(iter(self.waiting))
         if self._will_be_cached(sequence):
             return False
-        sequence.lease = self.cache.admit(sequence.token_ids, sequence.first_logit_position)
+        sequence.lease = self.cache.admit(
+            sequence.token_ids, sequence.first_logit_position, self.limits.num_tokens, sequence.turn_ends
+        )
         if sequence.lease is None:
             return False
         del self.waiting[sequence]
@@ -88,17 +101,19 @@ class Scheduler:
         return True
 
     def _will_be_cached(self, sequence: Sequence) -> bool:
-        """Whether a running sequence is about to compute this one's next page, which is then worth a step's wait."""
+        """Whether a running sequence is about to compute more of this one's prefix, which is then worth a wait."""
         if not self.cache.prefix_caching:
             return False
-        limit = sequence.first_logit_position
-        end = self.cache.num_reusable(sequence.token_ids, limit) + PAGE_TOKENS
-        return end <= limit and any(
-            other.lease is not None
-            and other.lease.num_committed < end <= len(other.token_ids)
-            and other.token_ids[:end] == sequence.token_ids[:end]
+        num_reusable = self.cache.num_reusable(sequence.token_ids, sequence.first_logit_position)
+        return any(
+            other.lease is not None and _num_shared(sequence, other) > max(num_reusable, other.lease.num_committed)
             for other in self.running
         )
+
+    def _mark_branches(self, sequence: Sequence, lease: Lease) -> None:
+        """Asks for checkpoints where the next waiting sequences part from this one."""
+        for waiting in islice(self.waiting, self.limits.num_sequences):
+            lease.wanted[_num_shared(waiting, sequence)] = True
 
     def _preempt(self, sequence: Sequence) -> None:
         """It keeps its tokens, and computes again what the prefix cache no longer has when its turn comes."""

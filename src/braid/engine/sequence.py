@@ -29,6 +29,7 @@ class Sequence:
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
         self.stop_reason: int | str | None = None
         self._scores_prompt = params.prompt_logprobs is not None and index == 0
+        self.turn_ends = eos_tokens
         self._eos_tokens = frozenset() if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         self._key = int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())

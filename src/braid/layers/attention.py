@@ -1,16 +1,18 @@
-"""Grouped-query attention."""
+"""Grouped-query attention, with the extras that families add to it."""
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
 from braid.layers.parts import linear, norm, some_inputs, some_outputs
 from braid.layers.rope import build_rope, rope_parameters
-from braid.ops import KVState, Ops, Rope, Tensor
+from braid.ops import KVState, Linear, Ops, Rope, State, Tensor
 from braid.parallel import RankLayout
 
-MAX_HEAD_WIDTH = 4096
+MAX_HEADS, MAX_HEAD_WIDTH = 1024, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +26,20 @@ class AttentionSpec:
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool = False
+    output_gate: bool = False  # q_proj holds [query | gate] for each head
+    value_scale: float = 1.0
+    window: int | None = None
+    sinks: bool = False
 
     @classmethod
     def read(cls, config: Config) -> "AttentionSpec":
-        num_heads, bias = config.integer("num_attention_heads", high=1024), config.flag("attention_bias", False)
+        num_heads, bias = config.integer("num_attention_heads", high=MAX_HEADS), config.flag("attention_bias", False)
         width = config.integer("head_dim", config.integer("hidden_size") // num_heads, high=MAX_HEAD_WIDTH)
         return cls(
             num_heads=num_heads,
             num_kv_heads=config.integer("num_key_value_heads", num_heads),
             key_width=width,
-            value_width=width,
+            value_width=config.integer("v_head_dim", width, high=MAX_HEAD_WIDTH),
             scale=width**-0.5,
             rope=build_rope(rope_parameters(config), width),
             qkv_bias=bias,
@@ -45,18 +51,22 @@ class Attention:
     def __init__(self, weights: WeightStore, config: Config, layout: RankLayout, spec: AttentionSpec) -> None:
         if spec.num_heads % spec.num_kv_heads:
             raise BraidError(f"{config.source}: {spec.num_heads} query heads cannot share {spec.num_kv_heads} KV heads")
-        hidden = config.integer("hidden_size")
+        hidden, heads = config.integer("hidden_size"), layout.share(spec.num_heads, "heads")
+
+        def project(name: str, num_heads: int, width: int, scale: float = 1.0) -> Linear:
+            whole = linear(weights.scope(name), num_heads * width, hidden, spec.qkv_bias, scale)
+            return some_outputs(whole, layout.share(num_heads, "heads", width))
+
         self.spec = spec
-        self.qkv = [
-            some_outputs(
-                linear(weights.scope(name), heads * width, hidden, spec.qkv_bias), layout.share(heads, "heads", width)
-            )
-            for name, heads, width in (
-                ("q_proj", spec.num_heads, spec.key_width),
-                ("k_proj", spec.num_kv_heads, spec.key_width),
-                ("v_proj", spec.num_kv_heads, spec.value_width),
-            )
+        self.projections = [
+            project("q_proj", spec.num_heads, spec.key_width * (2 if spec.output_gate else 1)),
+            project("k_proj", spec.num_kv_heads, spec.key_width),
+            project("v_proj", spec.num_kv_heads, spec.value_width, spec.value_scale),
         ]
+        if spec.output_gate:
+            both, rows = self.projections[0], np.arange(len(heads) * 2 * spec.key_width).reshape(len(heads), 2, -1)
+            query, gate = (some_outputs(both, rows[:, half].ravel()) for half in range(2))
+            self.projections = [query, *self.projections[1:], gate]
         self.o_proj = some_inputs(
             linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias),
             layout.share(spec.num_heads, "heads", spec.value_width),
@@ -64,12 +74,15 @@ class Attention:
         if spec.qk_norm:
             self.q_norm = norm(weights.scope("q_norm"), config, spec.key_width)
             self.k_norm = norm(weights.scope("k_norm"), config, spec.key_width)
-        self.state = KVState(len(layout.share(spec.num_kv_heads, "heads")), spec.key_width, spec.value_width)
+        self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
+        self.state = KVState(spec.num_kv_heads // layout.tensor_size, spec.key_width, spec.value_width, spec.window)
+        self.states: list[State] = [self.state]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = ops.linear(x, *self.qkv)
+        q, k, v, *gate = ops.linear(x, *self.projections)
         if self.spec.qk_norm:
             q, k = ops.norm(q, self.q_norm), ops.norm(k, self.k_norm)
         q, k = ops.rope(q, self.spec.rope, batch), ops.rope(k, self.spec.rope, batch)
-        (y,) = ops.linear(ops.attention(q, k, v, self.state, batch, self.spec.scale), self.o_proj)
+        y = ops.attention(q, k, v, self.state, batch, self.spec.scale, self.sinks)
+        (y,) = ops.linear(ops.sigmoid_gate(y, *gate) if gate else y, self.o_proj)
         return ops.all_reduce(y)

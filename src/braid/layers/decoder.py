@@ -6,16 +6,30 @@ from typing import Protocol
 
 from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
+from braid.errors import BraidError
 from braid.layers.parts import linear, norm
 from braid.layers.rope import context_length
-from braid.ops import KVState, Linear, Norm, Ops, Tensor
+from braid.ops import Linear, Norm, Ops, State, Tensor
+
+
+def layer_numbers(config: Config) -> range:
+    return range(config.integer("num_hidden_layers", high=4096))
+
+
+def layer_kinds(config: Config, key: str, names: tuple[str, str], default: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer is of the second kind. A config lists kinds by name, or as 0 and 1."""
+    if key not in config:
+        return list(map(default, layer_numbers(config)))
+    kinds = config.items(key, object, len(layer_numbers(config)))
+    if unknown := [kind for kind in kinds if kind not in (*names, 0, 1)]:
+        raise BraidError(f"{config.source}: {key} has {unknown[0]!r}; the choices are {', '.join(names)}")
+    return [kind in (names[1], 1) for kind in kinds]
 
 
 class Mixer(Protocol):
     """The half of a layer that looks at other tokens, through the state that it declares."""
 
-    @property
-    def state(self) -> KVState: ...
+    states: list[State]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor: ...
 
@@ -49,7 +63,7 @@ class Decoder:
         self.embedding_scale, self.residual_scale = embedding_scale, residual_scale
         self.embedding = weights.take("model.embed_tokens.weight", self.vocab_size, hidden)
         self.layers = []
-        for number in range(config.integer("num_hidden_layers", high=4096)):
+        for number in layer_numbers(config):
             scope = weights.scope(f"model.layers.{number}")
             mixer, mlp = halves(scope, number)
             input_norm = norm(scope.scope("input_layernorm"), config, hidden)
@@ -63,8 +77,8 @@ class Decoder:
             self.head = linear(weights.scope("lm_head"), self.vocab_size, hidden, scale=logit_scale)
 
     @property
-    def states(self) -> list[KVState]:
-        return [layer.mixer.state for layer in self.layers]
+    def states(self) -> list[State]:
+        return [state for layer in self.layers for state in layer.mixer.states]
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
         """The logits of the batch's logit rows."""

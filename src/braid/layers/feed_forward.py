@@ -49,13 +49,25 @@ class MixtureOfExperts:
     def __init__(
         self, weights: WeightStore, config: Config, layout: RankLayout, count: int, width: int, router: Router
     ) -> None:
-        if router.top_k > count:
-            raise BraidError(f"{config.source}: a token cannot choose {router.top_k} of {count} experts")
+        group_size, rest = divmod(count, router.num_groups)
+        if (
+            rest
+            or router.top_k > router.top_groups * group_size
+            or (group_size < 2 and router.top_groups < router.num_groups)
+        ):
+            raise BraidError(
+                f"{config.source}: a token cannot choose {router.top_k} of {count} experts "
+                f"from {router.top_groups} of {router.num_groups} groups"
+            )
         hidden = config.integer("hidden_size")
         self.router = router
-        self.gate = linear(weights.scope("gate"), count, hidden)
-        self.experts = [_share(mlp, layout) for mlp in _experts(weights.scope("experts"), count, hidden, width)]
+        self.gates = [linear(weights.scope("gate"), count, hidden)]
+        experts = list(_experts(weights.scope("experts"), count, hidden, width))
+        if shared_width := config.integer("shared_expert_intermediate_size", 0, low=0):
+            self.gates.append(linear(weights.scope("shared_expert_gate"), 1, hidden))
+            experts.append(_mlp(weights.scope("shared_expert"), hidden, shared_width))
+        self.experts = [_share(mlp, layout) for mlp in experts]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        (logits,) = ops.linear(x, self.gate)
-        return ops.all_reduce(ops.experts(x, ops.route(logits, self.router), self.experts))
+        logits, *shared_logit = ops.linear(x, *self.gates)
+        return ops.all_reduce(ops.experts(x, ops.route(logits, self.router, *shared_logit), self.experts))

@@ -1,5 +1,8 @@
 """Takes the weights of the smallest parts from a checkpoint."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from braid.checkpoint import Config, WeightStore
 from braid.ops import Linear, Norm
 
@@ -9,10 +12,11 @@ def linear(weights: WeightStore, num_outputs: int, num_inputs: int, bias: bool =
     return Linear(weight, weights.take("bias", num_outputs) if bias else None, scale)
 
 
-def some_outputs(layer: Linear, outputs: range) -> Linear:
-    if len(outputs) == layer.weight.num_rows:
+def some_outputs(layer: Linear, outputs: range | NDArray[np.integer]) -> Linear:
+    if isinstance(outputs, range) and len(outputs) == layer.weight.num_rows:
         return layer
-    return Linear(layer.weight.slice_rows(outputs), layer.bias and layer.bias.slice_columns(outputs), layer.scale)
+    rows = np.asarray(outputs)
+    return Linear(layer.weight.reorder(rows), layer.bias and layer.bias.reorder(rows), layer.scale)
 
 
 def some_inputs(layer: Linear, inputs: range) -> Linear:
@@ -23,4 +27,7 @@ def some_inputs(layer: Linear, inputs: range) -> Linear:
 
 
 def norm(weights: WeightStore, config: Config, width: int) -> Norm:
-    return Norm(weights.take("weight", width), config.number("rms_norm_eps", 1e-6, low=0))
+    weight = weights.take("weight", width)
+    if config.flag("zero_centred_norms", False):
+        weight = weight.map(lambda values: 1 + values)
+    return Norm(weight, config.number("rms_norm_eps", 1e-6, low=0))

@@ -15,11 +15,13 @@ _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "divisors")
 
 def rope_parameters(config: Config) -> Config:
     """Older configs keep the theta at the top level, beside a `rope_scaling` that may say `type`."""
-    given = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    scaling = config.section("rope_scaling")
+    parameters = scaling.with_defaults(rope_type=scaling.values.get("type")).with_defaults(
+        **config.section("rope_parameters").values
+    )
     outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    parameters = given.with_defaults(**config.section("rope_parameters").values)
     return parameters.with_defaults(
-        rope_type=given.values.get("type"), **{key: config.values.get(key) for key in outer}
+        rope_type=parameters.values.get("type"), **{key: config.values.get(key) for key in outer}
     ).with_defaults(original_max_position_embeddings=config.values.get("max_position_embeddings"))
 
 

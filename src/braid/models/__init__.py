@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from braid.checkpoint import Checkpoint, Config, WeightStore
 from braid.layers.decoder import Decoder
-from braid.models import granite, llama, qwen
+from braid.models import granite, llama, mimo, qwen, qwen3_next
 from braid.parallel import RankLayout
 
 FAMILIES: dict[str, Callable[[WeightStore, Config, RankLayout], Decoder]] = {
@@ -12,6 +12,11 @@ FAMILIES: dict[str, Callable[[WeightStore, Config, RankLayout], Decoder]] = {
     "qwen2": qwen.build_qwen2,
     "qwen3": qwen.build_qwen3,
     "qwen3_moe": qwen.build_qwen3_moe,
+    "qwen3_omni_moe": qwen.build_qwen3_omni,
+    "qwen3_next": qwen3_next.build,
+    "qwen3_5": qwen3_next.build,
+    "qwen3_5_moe": qwen3_next.build,
+    "mimo_v2_flash": mimo.build,
     "granite": granite.build,
     "granitemoe": granite.build,
 }

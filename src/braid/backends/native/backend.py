@@ -3,12 +3,13 @@ from typing import Any
 
 import numpy as np
 
+from braid.backends.native.cache import Cache, shape_of
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
-from braid.batch import PAGE_TOKENS, Batch
+from braid.batch import PAGE_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
-from braid.ops import Forward, KVState
+from braid.ops import Forward, State
 from braid.sampling import Draw, Logprobs, Sample
 
 
@@ -19,26 +20,28 @@ class NativeBackend:
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._workspace = self._kernels.Workspace(num_threads)
         self._parameters = Parameters(self._kernels, num_threads)
-        self._cache: dict[KVState, Any] = {}
+        self._cache = Cache(self._kernels, [], [])
 
     def weight_bytes(self, weight: Weight) -> int:
         return weight.num_bytes
 
-    def page_bytes(self, state: KVState) -> int:
-        return 2 * PAGE_TOKENS * state.num_heads * (state.key_width + state.value_width)
+    def unit_bytes(self, state: State) -> int:
+        return int(shape_of(self._kernels, state).num_bytes())
 
-    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
-        shapes = [self._kernels.KVShape(state.num_heads, state.key_width, state.value_width) for state in states]
-        self._cache = dict(zip(states, self._kernels.KVLayer.allocate(shapes, num_pages), strict=True))
+    def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
+        self._cache = Cache(self._kernels, states, counts)
+
+    def discard(self, kind: Unit, unit: int) -> None:
+        self._cache.pools[kind].discard(unit)
 
     def compile(self, forward: Forward[Any]) -> Callable[[Batch], Any]:
-        recorder = Recorder(self._kernels, self._parameters, self._cache)
+        recorder = Recorder(self._kernels, self._parameters, self._cache.places)
         program, result = recorder.finish(forward(recorder, Batch.empty()))
         self._parameters.read_weights()
         workspace = self._workspace
 
         def replay(batch: Batch) -> Any:
-            program.replay(workspace, *batch)
+            program.replay(workspace, batch)
             return result
 
         return replay

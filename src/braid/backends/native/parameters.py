@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from braid.checkpoint import Weight
-from braid.ops import Linear, Mlp
+from braid.ops import Linear, Mlp, Router
 
 _CHUNK_BYTES = 2**18  # read at a time, so that rows are interleaved while they are in the processor's cache
 _TASK_BYTES = 2**23
@@ -34,6 +34,10 @@ class Parameters:
 
     def mlp(self, mlp: Mlp) -> Any:
         return self._kernels.Mlp(self.linear(mlp.gate), self.linear(mlp.up), self.linear(mlp.down))
+
+    def router(self, router: Router) -> Any:
+        choice = (router.top_k, router.renormalize, router.sigmoid, self.vector(router.bias))
+        return self._kernels.Router(*choice, router.num_groups, router.top_groups, router.scale)
 
     def read_weights(self) -> None:
         tasks: list[list[tuple[Weight, int, int]]] = []

@@ -8,7 +8,7 @@ from typing import Any
 from braid.backends.native.parameters import Parameters
 from braid.batch import Batch
 from braid.checkpoint import Weight
-from braid.ops import KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router, State
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Value:
 
 
 class Recorder:
-    def __init__(self, kernels: Any, parameters: Parameters, cache: Mapping[KVState, Any]) -> None:
+    def __init__(self, kernels: Any, parameters: Parameters, cache: Mapping[State, tuple[Any, ...]]) -> None:
         self._kernels, self._parameters, self._cache = kernels, parameters, cache
         self._calls: list[tuple[str, tuple[Any, ...]]] = []  # functions of csrc/kernels/ops.h, with their arguments
         self._angles: dict[Rope, Value] = {}
@@ -61,6 +61,12 @@ class Recorder:
     def add(self, x: Value, y: Value, scale: float) -> Value:
         return self._record("add", x, y, scale, width=x.width)
 
+    def sigmoid_gate(self, x: Value, gate: Value) -> Value:
+        return self._record("sigmoid_gate", x, gate, width=x.width)
+
+    def silu_gate(self, x: Value, gate: Value) -> Value:
+        return self._record("silu_gate", x, gate, width=x.width)
+
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._record("norm", x, self._parameters.vector(norm.weight), norm.eps, width=x.width)
 
@@ -78,12 +84,24 @@ class Recorder:
             self._angles[rope] = self._record("rope_angles", frequencies, rope.amplitude, width=2 * len(frequencies))
         return self._record("rope", x, self._angles[rope], rope.head_width, width=x.width)
 
-    def attention(self, q: Value, k: Value, v: Value, state: KVState, batch: Batch, scale: float) -> Value:
+    def attention(
+        self, q: Value, k: Value, v: Value, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> Value:
         width = q.width // state.key_width * state.value_width
-        return self._record("attention", q, k, v, self._cache[state], scale, width=width)
+        return self._record(
+            "attention", q, k, v, *self._cache[state], scale, self._parameters.vector(sinks), width=width
+        )
 
-    def route(self, logits: Value, router: Router) -> Value:
-        return self._record("route", logits, router.renormalize, width=2 * router.top_k)
+    def causal_conv(self, x: Value, conv: Conv, batch: Batch) -> Value:
+        return self._record("causal_conv", x, *self._cache[conv], self._parameters.vector(conv.weight), width=x.width)
+
+    def delta_rule(self, q: Value, k: Value, v: Value, a: Value, b: Value, rule: DeltaRule, batch: Batch) -> Value:
+        rates = map(self._parameters.vector, (rule.rates, rule.rate_biases))
+        return self._record("delta_rule", q, k, v, a, b, *self._cache[rule], *rates, rule.tiled, width=v.width)
+
+    def route(self, logits: Value, router: Router, shared_logit: Value | None = None) -> Value:
+        width = 2 * (router.top_k + (shared_logit is not None))
+        return self._record("route", logits, self._parameters.router(router), shared_logit, width=width)
 
     def experts(self, x: Value, routing: Value, experts: Sequence[Mlp]) -> Value:
         return self._record("experts", x, routing, [self._parameters.mlp(mlp) for mlp in experts], width=x.width)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -6,11 +7,19 @@ from torch import Tensor
 
 from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.sample import sample_row
-from braid.batch import PAGE_TOKENS, Batch
+from braid.batch import PAGE_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
-from braid.ops import Forward, KVState
+from braid.ops import Conv, Forward, KVState, State
 from braid.sampling import Draw, Sample
+
+
+def _unit_shape(state: State) -> tuple[int, ...]:
+    if isinstance(state, KVState):
+        return PAGE_TOKENS, state.num_heads, state.key_width + state.value_width
+    if isinstance(state, Conv):
+        return state.weight.num_columns - 1, state.weight.num_rows
+    return state.num_value_heads, state.key_width, state.value_width
 
 
 class ReferenceBackend:
@@ -26,13 +35,16 @@ class ReferenceBackend:
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.num_rows * weight.num_columns
 
-    def page_bytes(self, state: KVState) -> int:
-        return 4 * PAGE_TOKENS * state.num_heads * (state.key_width + state.value_width)
+    def unit_bytes(self, state: State) -> int:
+        return 4 * math.prod(_unit_shape(state))
 
-    def allocate(self, states: Sequence[KVState], num_pages: int) -> None:
+    def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
         for state in states:
-            shape = (num_pages * PAGE_TOKENS, state.num_heads, state.key_width + state.value_width)
+            shape = (counts[state.unit], *_unit_shape(state))
             self.ops.cache[state] = torch.empty(shape, dtype=torch.float32, device=self.ops.device)
+
+    def discard(self, kind: Unit, unit: int) -> None:
+        """A tensor cannot give back a part of itself, so here each pool may come to take the whole budget."""
 
     def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
         def run(batch: Batch) -> Tensor:

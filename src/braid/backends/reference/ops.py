@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -7,13 +7,13 @@ from torch.nn import functional
 
 from braid.batch import PAGE_TOKENS, Batch, Ints
 from braid.checkpoint import Weight
-from braid.ops import KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router, State
 
 
 class ReferenceOps:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.cache: dict[KVState, Tensor] = {}  # [pages * PAGE_TOKENS, heads, key | value]
+        self.cache: dict[State, Tensor] = {}  # the first axis counts pages or slots
         self._weights: dict[Weight, Tensor] = {}
 
     def _floats(self, weight: Weight) -> Tensor:
@@ -24,10 +24,15 @@ class ReferenceOps:
     def _indices(self, values: Ints) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.int64)
 
-    def _sequences(self, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
-        """Each sequence's rows and page table."""
-        for rows, pages in zip(pairwise(batch.row_starts), pairwise(batch.page_starts), strict=True):
-            yield slice(*rows), self._indices(batch.pages[slice(*pages)])
+    def _scan(self, state: State, batch: Batch, step: Callable[[Tensor, int], Tensor]) -> None:
+        """Carries a recurrent state through each sequence's rows: step(state, row) gives the next one."""
+        slots = self.cache[state]
+        for rows, source in zip(pairwise(batch.row_starts), batch.source_slots, strict=True):
+            current = slots[source].clone() if source >= 0 else slots.new_zeros(slots.shape[1:])
+            for row in range(*rows):
+                current = step(current, row)
+                if batch.row_slots[row] >= 0:
+                    slots[batch.row_slots[row]] = current
 
     def embed(self, table: Weight, batch: Batch, scale: float) -> Tensor:
         return self._floats(table)[self._indices(batch.token_ids)] * scale
@@ -37,6 +42,12 @@ class ReferenceOps:
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         return x + scale * y
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * functional.silu(gate)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         heads: Tensor = x.unflatten(1, (-1, norm.weight.num_columns))
@@ -61,27 +72,73 @@ class ReferenceOps:
         u, w, rest = x.unflatten(1, (-1, rope.head_width)).tensor_split([pairs, 2 * pairs], dim=-1)
         return torch.cat([u * cos - w * sin, w * cos + u * sin, rest], dim=-1).flatten(1)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float) -> Tensor:
-        cache = self.cache[state]
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
+        cache, tables = self.cache[state].flatten(0, 1), batch.window_pages if state.window else batch.pages
         q = q.unflatten(1, (state.num_heads, -1, state.key_width))  # [rows, KV heads, group, width]
         new = torch.cat([k.unflatten(1, (state.num_heads, -1)), v.unflatten(1, (state.num_heads, -1))], dim=-1)
+        sink = self._floats(sinks).view(*q.shape[1:3], 1, 1) if sinks else q.new_tensor(-torch.inf)
         out = q.new_empty(*q.shape[:-1], state.value_width)
-        for rows, pages in self._sequences(batch):
-            positions = self._indices(batch.positions[rows])
-            seen = torch.arange(int(batch.positions[rows][-1]) + 1, device=self.device)
-            slots = pages[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-            cache[slots[positions]] = new[rows]
-            keys, values = cache[slots].tensor_split([state.key_width], dim=-1)
-            scores = scale * torch.einsum("ihgd,jhd->hgij", q[rows], keys)
-            weights = scores.masked_fill(seen > positions[:, None], -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("hgij,jhd->ihgd", weights, values)
+        for (begin, end), table in zip(pairwise(batch.row_starts), batch.page_starts, strict=False):
+            positions, stop = self._indices(batch.positions[begin:end]), int(batch.positions[end - 1]) + 1
+            window = state.window or stop
+            seen = torch.arange(max(stop - len(positions) + 1 - window, 0), stop, device=self.device)
+            places = self._indices(tables[table:])[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+            cache[places[-len(positions) :]] = new[begin:end]
+            keys, values = cache[places].tensor_split([state.key_width], dim=-1)
+            ages = positions[:, None] - seen
+            scores = scale * torch.einsum("ihgd,jhd->hgij", q[begin:end], keys)
+            scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+            weights = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], dim=-1).softmax(-1)[..., :-1]
+            out[begin:end] = torch.einsum("hgij,jhd->ihgd", weights, values)
         return out.flatten(1)
 
-    def route(self, logits: Tensor, router: Router) -> Tensor:
-        weights, chosen = logits.softmax(-1).topk(router.top_k)
+    def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
+        taps, out = self._floats(conv.weight).T, torch.empty_like(x)
+
+        def step(earlier: Tensor, row: int) -> Tensor:
+            inputs = torch.cat([earlier, x[row, None]])
+            out[row] = (taps * inputs).sum(0)
+            return inputs[1:]
+
+        self._scan(conv, batch, step)
+        return functional.silu(out)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
+    ) -> Tensor:
+        heads = torch.arange(rule.num_value_heads, device=self.device)
+        key_heads = heads % rule.num_key_heads if rule.tiled else heads * rule.num_key_heads // rule.num_value_heads
+        q, k = (each.unflatten(1, (-1, 1, rule.key_width))[:, key_heads] for each in (q, k))  # [rows, heads, 1, width]
+        q, k = (each * torch.rsqrt(each.square().sum(-1, keepdim=True) + 1e-6) for each in (q, k))
+        v = v.unflatten(1, (-1, 1, rule.value_width))
+        decay = (-self._floats(rule.rates) * functional.softplus(a + self._floats(rule.rate_biases))).exp()
+        beta, out = b.sigmoid(), torch.empty_like(v)
+
+        def step(state: Tensor, row: int) -> Tensor:
+            state = decay[row, :, None, None] * state
+            state = state + k[row].mT * (beta[row, :, None, None] * (v[row] - k[row] @ state))
+            out[row] = q[row] @ state * rule.key_width**-0.5
+            return state
+
+        self._scan(rule, batch, step)
+        return out.flatten(1)
+
+    def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
+        shares = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+        groups = (shares + self._floats(router.bias) if router.bias else shares).unflatten(1, (router.num_groups, -1))
+        if router.top_groups < router.num_groups:
+            worst = groups.topk(2).values.sum(-1).argsort(descending=True)[:, router.top_groups :]
+            groups = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        chosen = groups.flatten(1).topk(router.top_k).indices
+        weights = shares.gather(1, chosen)
         if router.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        return torch.cat([chosen.float(), weights], dim=1)
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if shared_logit is None:
+            return torch.cat([chosen.float(), router.scale * weights], dim=1)
+        shared = torch.full_like(shared_logit, logits.shape[1])
+        return torch.cat([chosen.float(), shared, router.scale * weights, shared_logit.sigmoid()], dim=1)
 
     def experts(self, x: Tensor, routing: Tensor, experts: Sequence[Mlp]) -> Tensor:
         chosen, weights = routing.chunk(2, dim=1)
