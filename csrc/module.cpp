@@ -27,6 +27,34 @@ std::span<const T> view(const nb::ndarray<const T, Traits...>& array) {
   return {array.data(), array.size()};
 }
 
+using AnyArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+
+Table table_of(const std::optional<AnyArray>& array) {
+  if (!array) return {};
+  require(array->size() > 0 && array->stride(0) >= 0 && array->stride(1) >= 0, "a stored array is empty or reversed");
+  const size_t size = array->itemsize();
+  return {static_cast<const uint8_t*>(array->data()),
+          array->shape(0),
+          array->shape(1),
+          size,
+          array->stride(0) * size,
+          array->stride(1) * size};
+}
+
+void make_stored(Stored* self, Packing packing, AnyArray blocks, std::optional<AnyArray> scales,
+                 std::optional<AnyArray> zeros) {
+  const auto owner =
+      std::make_shared<std::array<std::optional<AnyArray>, 3>>(std::array{std::optional(blocks), scales, zeros});
+  new (self) Stored{packing, table_of(blocks), table_of(scales), table_of(zeros), owner};
+}
+
+// Each format's name, and whether it has a codebook.
+nb::dict list_formats() {
+  nb::dict formats;
+  for (const FormatKernels& format : all_formats()) formats[format.name] = format.codebook_size > 0;
+  return formats;
+}
+
 struct Program {
   std::vector<Op> ops;
 };
@@ -97,23 +125,41 @@ std::vector<std::string> supported_instruction_sets() {
 BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("FORMATS") = list_formats();
   m.def("supported_instruction_sets", supported_instruction_sets);
   m.def("measure_read_bandwidth", measure_read_bandwidth, WithoutGil());
 
   nb::class_<Workspace>(m, "Workspace").def(nb::init<int>());
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Tensor>(m, "Tensor").def(nb::init<int>()).def("write", write_tensor).def("read", read_tensor);
+  nb::enum_<Packing>(m, "Packing")
+      .value("bytes", Packing::kBytes)
+      .value("words", Packing::kWords)
+      .value("awq", Packing::kAwq)
+      .value("signed", Packing::kSigned);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("auto", CacheType::kF16)
+      .value("fp8", CacheType::kFp8)
+      .value("int8", CacheType::kInt8);
+  nb::class_<Stored>(m, "Stored")
+      .def("__init__", make_stored, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  nb::class_<Format>(m, "Format").def(nb::init<const std::string&, const std::string&, int, std::vector<uint32_t>>());
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Arena&, const std::string&, int, int>())
-      .def(
-          "fill",
-          [](Matrix& matrix, int first_row, const Array<uint8_t, 2>& rows) { matrix.fill(first_row, view(rows)); },
-          WithoutGil());
+      .def(nb::init<std::shared_ptr<Format>, int, int, std::vector<int>>())
+      .def("allocate", &Matrix::allocate)
+      .def("fill", &Matrix::fill, WithoutGil())
+      .def("map", &Matrix::map);
   nb::class_<Linear>(m, "Linear").def(nb::init<MatrixPtr, std::vector<float>, float>());
-  nb::class_<Mlp>(m, "Mlp").def(nb::init<Linear, Linear, Linear>());
+  nb::class_<Mlp>(m, "Mlp").def(nb::init<Linear, Linear, Linear, Activation>());
   nb::class_<Router>(m, "Router").def(nb::init<int, bool, bool, std::vector<float>, int, int, float>());
   nb::class_<Units>(m, "Units").def(nb::init<int, size_t>()).def("discard", &Units::discard);
-  nb::class_<KVShape>(m, "KVShape").def(nb::init<int, int, int, int>()).def("num_bytes", &KVShape::num_bytes);
+  nb::class_<KVShape>(m, "KVShape")
+      .def(nb::init<int, int, int, int, CacheType>())
+      .def("num_bytes", &KVShape::num_bytes);
   nb::class_<ConvShape>(m, "ConvShape").def(nb::init<int, int>()).def("num_bytes", &ConvShape::num_bytes);
   nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int>()).def("num_bytes", &DeltaShape::num_bytes);
   nb::class_<Op>(m, "Op");

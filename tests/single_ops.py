@@ -5,10 +5,12 @@ import numpy as np
 
 from braid.backends import create_backend
 from braid.batch import Batch
-from braid.checkpoint.formats import F32, GGUF_FORMATS
+from braid.checkpoint.formats import F32, gguf_format
 from braid.checkpoint.weight import Weight
 
-FORMATS = {format.name: format for format in GGUF_FORMATS.values()}
+_NAMES = """F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS
+IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4"""
+FORMATS = {name: gguf_format(gguf.GGMLQuantizationType[name]) for name in _NAMES.split()}
 
 
 def stored(format, shape, data):

@@ -37,7 +37,7 @@ def test_a_file_stands_for_its_folder_and_strays_are_ignored(folder, copy):
     assert answer(copy / "model.safetensors") == answer(copy) == answer(folder)
 
 
-def test_split_gguf_through_links(folder, tmp_path):
+def test_e18_split_gguf_through_links(folder, tmp_path):
     for name in ("blobs", "links"):
         (tmp_path / name).mkdir()
     tiny.to_gguf(folder, tmp_path / "blobs/m.gguf", split_max_tensors=12, small_first_shard=True)
@@ -105,7 +105,12 @@ def test_weights_that_are_not_numbers_give_an_error_not_text(copy):
         (lambda writer, tensors: tensors.update(extra=np.ones(4, np.float32)), "unexpected tensor extra"),
         (lambda writer, tensors: writer.add_string("general.architecture", "bert"), "'bert' is not supported"),
         (lambda writer, tensors: writer.add_tokenizer_pre("mystery"), "'mystery' is not supported"),
-        (lambda writer, tensors: writer.add_tensor("odd", np.ones(4, np.int16)), "odd has the type I16"),
+        (
+            lambda writer, tensors: writer.add_tensor(
+                "output_norm.weight", tensors.pop("output_norm.weight").astype(np.int16)
+            ),
+            "output_norm.weight has the type I16",
+        ),
     ],
 )
 def test_gguf_contents_that_do_not_fit(folder, tmp_path, edit, cause):

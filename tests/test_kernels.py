@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 from single_ops import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
 
 from braid.backends import create_backend
@@ -60,12 +61,14 @@ def test_products_are_right_and_independent_of_the_batch(name, rng):
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
 def test_extreme_codes_do_not_overflow(name, rng):
-    format, block = FORMATS[name], random_weight(name, 1, 256, rng).read(0, 1).reshape(-1, FORMATS[name].block_bytes)[0]
+    format, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
+    usual = random_weight(name, 1, 256, rng).read(0, 1)[0, : format.block_bytes]
     blocks = np.repeat(np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8), format.block_bytes).reshape(4, -1)
-    scales = {"Q6_K": slice(192, 210), "Q4_K": slice(0, 16), "Q5_K": slice(0, 16), "MXFP4": slice(0, 1)}.get(
-        name, slice(0, 2)
-    )
-    blocks[:, scales] = block[scales]
+    # The usual block lends its floating-point scales.
+    first = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64, "IQ1_M": 48}.get(name, 0)
+    size = {"Q4_1": 4, "Q5_1": 4, "Q2_K": 4, "Q4_K": 4, "Q5_K": 4, "IQ1_M": 8, "MXFP4": 1}.get(name, 2)
+    blocks[:, first : first + size] = usual[first : first + size]
+    assert np.isfinite(gguf.dequantize(blocks, kind)).all()
     layer = Linear(stored(format, (4, 256), np.tile(blocks, 256 // format.block_weights)))
     agree(lambda ops, batch, x: ops.linear(x, layer)[0], np.array([[1.0], [-1.0]]) * np.ones(256), tolerance=1e-5)
 
@@ -104,9 +107,9 @@ def test_norm_and_rope_by_head(width, rng):
     agree(lambda ops, batch, x: ops.rope(ops.norm(x, norm), rope, batch), rng.normal(size=(70, 3 * width)))
 
 
-def feed(backend_name, states, function, inputs, chunks, num_threads=2):
+def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_type="auto"):
     """Feeds one sequence to function(ops, batch, *tensors) in chunks, through scattered pages and changing slots."""
-    backend, tables = create_backend(backend_name, "cpu", num_threads), [floats(each) for each in inputs]
+    backend, tables = create_backend(backend_name, "cpu", num_threads, cache_type), [floats(each) for each in inputs]
     pages = np.random.default_rng(1).permutation(40).tolist()
     backend.allocate(states, [len(pages)] * 3)
     forward = backend.compile(
@@ -121,11 +124,39 @@ def feed(backend_name, states, function, inputs, chunks, num_threads=2):
     return np.concatenate(results)
 
 
-def check_in_chunks(states, function, inputs, chunks):
-    whole = feed("native", states, function, inputs, [])
-    assert relative_error(whole, feed("reference", states, function, inputs, chunks)) < 2e-6
+def check_in_chunks(states, function, inputs, chunks, cache_type="auto"):
+    whole = feed("native", states, function, inputs, [], 2, cache_type)
+    assert relative_error(whole, feed("reference", states, function, inputs, chunks, 2, cache_type)) < 2e-6
     for num_threads in (1, 5):
-        np.testing.assert_array_equal(feed("native", states, function, inputs, chunks, num_threads), whole)
+        np.testing.assert_array_equal(feed("native", states, function, inputs, chunks, num_threads, cache_type), whole)
+
+
+@pytest.mark.parametrize("cache_type", ["fp8", "int8"])
+@pytest.mark.parametrize(("key_width", "value_width", "window"), [(64, 32, None), (10, 6, 40)])
+def test_attention_over_a_quantized_cache(cache_type, key_width, value_width, window, rng):
+    state = KVState(2, key_width, value_width, window, floats([0.003, 0.7]), floats([0.02, 30]))
+    inputs = [rng.normal(size=(600, width)) for width in (6 * key_width, 2 * key_width, 2 * value_width)]
+    inputs[1][5] = inputs[2][9] = 0
+    check_in_chunks(
+        [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 0.3), inputs, [1, 33, 257, 599], cache_type
+    )
+
+
+def test_fp8_cache_rounds_as_ml_dtypes_does(rng):
+    codes = np.arange(127, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    values = np.concatenate([codes, (codes[1:] + codes[:-1]) / 2, 10.0 ** rng.uniform(-5, 4, 1500)])
+    values = np.concatenate([values, -values]).astype(np.float32)[None]
+    state, inputs = KVState(1, 8, values.size), [np.ones((1, 8)), np.ones((1, 8)), values]
+    got = feed("native", [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 1.0), inputs, [], 1, "fp8")
+    np.testing.assert_array_equal(got, values.clip(-448, 448).astype(float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_activations(activation, rng):
+    identity = Linear(floats(np.eye(45)))
+    mlp = Mlp(identity, identity, identity, activation)
+    for spread in (0.5, 30):
+        agree(lambda ops, batch, x: ops.gated_mlp(x, mlp), spread * rng.normal(size=(20, 45)))
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 129, 300])

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,13 +99,13 @@ def test_two_ranks_sum_to_one_model(saved, name):
             assert tiny.errors(logits, tiny.logits_of(model, TOKENS[:20])).max() < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("name", "limit"),
-    [(f"{family}-bf16", 0.015) for family in ("llama", "mimo", "qwen3next", "qwen35")]
-    + [(f"{family}-mtp-trained", 0.015) for family in ("mimo", "qwen3next", "qwen3next-gguf")]
-    + [(name, 0.05) for name in ("mimo-gguf-q4km", "qwen3next-gguf-q4km-split", "qwen35-gguf-q4_0")],
+_SHARED = sorted(
+    path.parent.name for path in Path(__file__).parents[2].glob("shared/checkpoints/*/expected.safetensors")
 )
-def test_shared_checkpoint(shared, name, limit):
+
+
+@pytest.mark.parametrize("name", _SHARED or ["any"])
+def test_shared_checkpoint(shared, name):
     folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
     reference, native = (
@@ -112,7 +113,7 @@ def test_shared_checkpoint(shared, name, limit):
         for name in ("reference", "native")
     )
     assert reference.max() < 1e-4
-    assert np.median(native) < limit
+    assert np.median(native) < (0.015 if name.endswith(("bf16", "trained")) else 0.05)
 
 
 def test_mimo_in_the_publishers_keys(saved, tmp_path):

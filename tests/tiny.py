@@ -78,6 +78,8 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_MOE, "norm_topk_prob": True, "mlp_only_layers": [0], "num_hidden_layers": 3}),
     "qwen3-moe-raw": ("qwen3_moe", {**_QWEN_MOE, "norm_topk_prob": False, "decoder_sparse_step": 2}),
+    "qwen3-moe-gelu": ("qwen3_moe", _QWEN_MOE | {"hidden_act": "gelu"}),
+    "llama-gelu-tanh": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
     "granite": ("granite", _GRANITE),
     "granite-moe": (
         "granitemoe",

@@ -11,8 +11,9 @@
 // A format is a struct with:
 //   kName, kWeights, kBytes   its name and the size of one row's block
 //   field_size(offset)        the width of the field at this byte: 4, or else 2 or 1
-//   prepare(block)            optional: moves bits within a row's block as it is loaded
+//   prepare(fields)           optional: moves bits within each row's block, once the panel is interleaved
 // and either `F32 decode(Block)`, for floats, or the constants of `Integers` and `Group decode(Block, group)`.
+// formats/registry.cpp lists them all.
 #pragma once
 
 #include "simd/simd.h"
@@ -22,10 +23,17 @@ namespace braid {
 // One block of each row in a panel. Offsets are those of the file format.
 struct Block {
   const uint8_t* bytes;
+  const uint32_t* codebook = nullptr;
+  F32 scale{}, zero{};  // for a format that is kScaled
 
   BRAID_INLINE const uint8_t* field(int offset) const { return bytes + offset * kLanes; }
   BRAID_INLINE U32 word(int offset) const { return load<U32>(field(offset)); }
   BRAID_INLINE U32 byte(int offset) const { return load_u8(field(offset)); }
+  // Item `index` of an array of kWidth-bit numbers that starts with the word at `offset`.
+  template <int kWidth>
+  BRAID_INLINE U32 item(int offset, int index) const {
+    return word(offset + index * kWidth / 32 * 4) >> index * kWidth % 32 & ((1u << kWidth) - 1);
+  }
   BRAID_INLINE F32 half(int offset) const { return load_half(field(offset)); }
 };
 
@@ -34,13 +42,17 @@ inline constexpr int kGroup = 32;            // weights, or activations, that ar
 
 // kGroup consecutive weights of each row in a panel: weight = scale * (code - kZero) - offset.
 struct Group {
-  U32 codes[kGroup / 4];  // one byte a code
-  F32 scales[2];          // the second serves the last 16 codes of a format with kScales == 2
-  F32 offset;
+  U32 codes[kGroup / 4];      // one byte a code
+  F32 scales[2], offsets[2];  // the second ones serve the last 16 codes of a format with kScales == 2
+};
+
+struct Defaults {
+  static constexpr bool kScaled = false;  // its scales are stored apart from its blocks: see formats/layout.h
+  static constexpr int kCodebookSize = 0;
 };
 
 // Defaults for the formats that decode to a Group.
-struct Integers {
+struct Integers : Defaults {
   static constexpr int kBits = 4;  // codes are unsigned, except that 8 means signed
   static constexpr int kZero = 0;
   static constexpr int kScales = 1;
@@ -62,6 +74,7 @@ BRAID_INLINE F32 power_of_two(U32 exponent, int shift) {
   return F32(biased > 0 ? biased << 23 : (biased + 2) << 21);
 }
 
+BRAID_INLINE F32 to_float(U32 small) { return to_float(I32(small)); }
 BRAID_INLINE F32 unsigned_byte(U32 bytes, int index) { return to_float(I32(bytes >> 8 * index & 0xff)); }
 BRAID_INLINE F32 signed_byte(U32 bytes, int index) { return to_float(I32(bytes << (24 - 8 * index)) >> 24); }
 

@@ -6,7 +6,7 @@
 namespace braid::formats {
 
 template <int kSize>
-struct Floats {
+struct Floats : Defaults {
   static constexpr int kWeights = 1, kBytes = kSize;
   static constexpr int field_size(int) { return kSize; }
 };

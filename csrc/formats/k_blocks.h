@@ -1,9 +1,51 @@
-// GGUF's K formats: 256 weights a block, whose groups have small integer scales under the block's binary16 `d`.
+// GGUF's K and ternary formats: 256 weights a block. K groups have small integer scales under the binary16 `d`.
 #pragma once
 
 #include "formats/block.h"
 
 namespace braid::formats {
+
+// Weights 4 * step to 4 * step + 3 of a group, from 64 bytes whose every run of 32 holds four groups' bit pairs.
+BRAID_INLINE U32 bit_pairs(Block block, int offset, int index, int step, int to = 0) {
+  return byte_bits<2>(block.word(offset + index / 4 * 32 + 4 * step), index % 4 * 2, to);
+}
+
+// | 16 bytes: a 4-bit scale and minimum for each half group | 64 bytes of bit pairs | d | dmin |
+struct Q2_K : Integers {
+  static constexpr auto kName = "Q2_K";
+  static constexpr int kWeights = 256, kBytes = 84, kScales = 2;
+  static constexpr bool kHasOffset = true;
+  static constexpr int field_size(int offset) { return offset < 80 ? 4 : 2; }
+
+  static BRAID_INLINE Group decode(Block block, int index) {
+    const auto nibble = [&](int which) BRAID_LAMBDA { return to_float(block.item<4>(0, 4 * index + which)); };
+    const F32 d = block.half(80), dmin = block.half(82);
+    Group group{.scales = {d * nibble(0), d * nibble(2)}, .offsets = {dmin * nibble(1), dmin * nibble(3)}};
+    BRAID_UNROLL
+    for (int step = 0; step < 8; ++step) group.codes[step] = bit_pairs(block, 16, index, step);
+    return group;
+  }
+};
+
+// | 32 bytes whose bit g is group g's third bit | 64 bytes of bit pairs | 12 bytes: 16 scales of 6 bits | d |
+struct Q3_K : Integers {
+  static constexpr auto kName = "Q3_K";
+  static constexpr int kWeights = 256, kBytes = 110, kBits = 6, kZero = 32, kScales = 2;
+  static constexpr int field_size(int offset) { return offset < 108 ? 4 : 2; }
+
+  static BRAID_INLINE Group decode(Block block, int index) {
+    const U32 scales =  // of four half groups
+        byte_bits<4>(block.word(96 + index / 2 % 2 * 4), index / 4 * 4) |
+        byte_bits<2>(block.word(104), index / 2 * 2, 4);
+    const auto scale = [&](int half) BRAID_LAMBDA { return unsigned_byte(scales, index % 2 * 2 + half) - 32; };
+    Group group{.scales = {block.half(108) * scale(0), block.half(108) * scale(1)}};
+    BRAID_UNROLL
+    for (int step = 0; step < 8; ++step)  // moves the zero from 4 to 32, where it costs nothing
+      group.codes[step] =
+          (bit_pairs(block, 32, index, step) | byte_bits<1>(block.word(4 * step), index, 2)) + 0x1c1c1c1c;
+    return group;
+  }
+};
 
 // | d | dmin | 12 bytes: a 6-bit scale and minimum for each group | ...
 //
@@ -21,7 +63,7 @@ struct ScaleAndMinimum : Integers {
       const U32 late = byte_bits<4>(block.word(12), 4 * which) | byte_bits<2>(early, 6, 4);
       return unsigned_byte(index < 4 ? byte_bits<6>(early, 0) : late, index % 4);
     };
-    Group group{.scales = {block.half(0) * six_bits(0)}, .offset = block.half(2) * six_bits(1)};
+    Group group{.scales = {block.half(0) * six_bits(0)}, .offsets = {block.half(2) * six_bits(1)}};
     BRAID_UNROLL
     for (int step = 0; step < 8; ++step)
       group.codes[step] = byte_bits<4>(block.word(nibbles + index / 2 * 32 + 4 * step), index % 2 * 4);
@@ -66,7 +108,47 @@ struct Q6_K : Integers {
     BRAID_UNROLL
     for (int step = 0; step < 8; ++step)
       group.codes[step] = byte_bits<4>(block.word(64 * half + within % 2 * 32 + 4 * step), within / 2 * 4) |
-                          byte_bits<2>(block.word(128 + 32 * half + 4 * step), 2 * within, 4);
+                          bit_pairs(block, 128, index, step, 4);
+    return group;
+  }
+};
+
+// | 52 bytes of base-3 digits | d |
+//
+// A byte is a fraction of 256 with five digits. Runs of 32, 16 and 4 bytes give all their first digits, then all their
+// second ones, and so on.
+struct TQ1_0 : Integers {
+  static constexpr auto kName = "TQ1_0";
+  static constexpr int kWeights = 256, kBytes = 54, kZero = 1;
+  static constexpr int field_size(int offset) { return offset < 52 ? 4 : 2; }
+
+  static BRAID_INLINE Group decode(Block block, int index) {
+    constexpr uint32_t kPowers[] = {1, 3, 9, 27, 81};
+    Group group{.scales = {block.half(52)}};
+    BRAID_UNROLL
+    for (int step = 0; step < 8; ++step) {
+      const int weight = 32 * index + 4 * step;
+      const int run = weight < 160 ? 0 : weight < 240 ? 32 : 48, length = weight < 160 ? 32 : weight < 240 ? 16 : 4;
+      const U32 bytes = block.word(run + weight % length);
+      const auto digits = [&](U32 pair) BRAID_LAMBDA {  // of bytes 0 and 2, into bytes 1 and 3
+        return ((pair & 0x00ff00ff) * kPowers[(weight - 5 * run) / length] & 0x00ff00ff) * 3 & 0x03000300;
+      };
+      group.codes[step] = digits(bytes) >> 8 | digits(bytes >> 8);
+    }
+    return group;
+  }
+};
+
+// | 64 bytes of bit pairs | d |
+struct TQ2_0 : Integers {
+  static constexpr auto kName = "TQ2_0";
+  static constexpr int kWeights = 256, kBytes = 66, kZero = 1;
+  static constexpr int field_size(int offset) { return offset < 64 ? 4 : 2; }
+
+  static BRAID_INLINE Group decode(Block block, int index) {
+    Group group{.scales = {block.half(64)}};
+    BRAID_UNROLL
+    for (int step = 0; step < 8; ++step) group.codes[step] = bit_pairs(block, 0, index, step);
     return group;
   }
 };

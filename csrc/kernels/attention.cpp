@@ -23,14 +23,15 @@ struct Tile {
 };
 
 // One head's keys or values in a page, as the right side of multiply_floats.
-struct HalfRows {
-  const Half* rows;
+template <class Cache>
+struct CachedRows {
+  const typename Cache::Item* rows;
   size_t stride;
-  const Half* upcoming;  // the same rows of the next page
+  const typename Cache::Item* upcoming;  // the same rows of the next page
 
-  BRAID_INLINE F32 operator()(int k, int vector) const { return load_half(rows + k * stride + vector * kLanes); }
-  BRAID_INLINE void prefetch(int k, int vector, int count) const {
-    if (count * kLanes * sizeof(Half) >= 64) __builtin_prefetch(upcoming + k * stride + vector * kLanes);
+  BRAID_INLINE F32 operator()(size_t k, int vector) const { return Cache::read(rows + k * stride + vector * kLanes); }
+  BRAID_INLINE void prefetch(size_t k, int vector, int count) const {
+    if (count >= 4) __builtin_prefetch(upcoming + k * stride + vector * kLanes);
   }
 };
 
@@ -59,11 +60,12 @@ struct Partials {
   }
 };
 
+template <class Cache>
 struct Attention {
   TensorPtr q, k, v;
-  KVLayer cache;
+  KVLayer<Cache> cache;
   float scale;
-  std::vector<float> sinks;
+  std::vector<float> sinks, key_scales, value_scales;  // the scales of the cache, by KV head
   TensorPtr out;
   int group;  // query heads for each KV head
 
@@ -90,7 +92,7 @@ struct Attention {
       const int head = task % cache.num_heads;
       for (int row = begin; row < end; ++row)
         cache.write(page, batch.positions[row] % kPageTokens, head, k->row(row) + head * cache.key_width,
-                    v->row(row) + head * cache.value_width);
+                    v->row(row) + head * cache.value_width, key_scales[head], value_scales[head]);
     });
   }
 
@@ -111,7 +113,7 @@ struct Attention {
   }
 
   // Turns a query's scores from `first` to `last` into weights, and the others of its `count` into zeros.
-  void weigh(float* scores, int first, int last, int count, float& peak, float& total) const {
+  static void weigh(float* scores, int first, int last, int count, float scale, float& peak, float& total) {
     const int begin = first / kLanes * kLanes;
     std::fill(scores + begin, scores + first, -kInfinity);
     std::fill(scores + last, scores + round_up(last, kLanes), -kInfinity);
@@ -143,22 +145,31 @@ struct Attention {
       weights[query] = scores[query];
     }
     for (int page = 0; page < num_pages; ++page) {
-      const Half* upcoming = page + 1 < num_pages ? cache.keys(pages[page + 1], head) : cache.values(pages[0], head);
+      const auto* upcoming = page + 1 < num_pages ? cache.keys(pages[page + 1], head) : cache.values(pages[0], head);
       multiply_floats(queries, tile.num_queries, 0, cache.key_width,
-                      HalfRows{cache.keys(pages[page], head), kPageTokens, upcoming}, kPageTokens / kLanes,
+                      CachedRows<Cache>{cache.keys(pages[page], head), kPageTokens, upcoming}, kPageTokens / kLanes,
                       scores[0] + page * kPageTokens, std::size(scores[0]), false);
     }
+    const auto apply_peaks = [&](int query, auto peaks_of) {
+      for (int at = 0; cache.kHasPeaks && at < count; at += kLanes) {
+        const F32 peaks = load_half((cache.*peaks_of)(pages[at / kPageTokens], head) + at % kPageTokens);
+        store(scores[query] + at, load(scores[query] + at) * peaks);
+      }
+    };
     for (int query = 0; query < tile.num_queries; ++query) {
       const int position = position_of(tile, query);
+      apply_peaks(query, &KVLayer<Cache>::key_peaks);
       weigh(scores[query], std::clamp(cache.first_visible(position) - begin, 0, count),
-            std::clamp(position + 1 - begin, 0, count), count, result.peak(query), result.total(query));
+            std::clamp(position + 1 - begin, 0, count), count, scale * Cache::kUnit * key_scales[head],
+            result.peak(query), result.total(query));
+      apply_peaks(query, &KVLayer<Cache>::value_peaks);
     }
     for (int page = 0; page < num_pages; ++page) {
-      const Half* upcoming = page + 1 < num_pages          ? cache.values(pages[page + 1], head)
+      const auto* upcoming = page + 1 < num_pages          ? cache.values(pages[page + 1], head)
                              : span + 1 < tile.num_spans() ? cache.keys(pages[page + 1], head)
                                                            : cache.values(pages[page], head);
       multiply_floats(weights, tile.num_queries, page * kPageTokens, std::min(kPageTokens, count - page * kPageTokens),
-                      HalfRows{cache.values(pages[page], head), size_t(cache.value_stride), upcoming},
+                      CachedRows<Cache>{cache.values(pages[page], head), size_t(cache.value_stride), upcoming},
                       cache.value_stride / kLanes, result.data, result.stride(), page > 0);
     }
   }
@@ -168,7 +179,7 @@ struct Attention {
     for (int query = 0; query < tile.num_queries; ++query) {
       float* to = out->row(row_of(tile, query)) + head_of(tile, query) * width;
       const float sink = sinks.empty() ? 0 : exp(sinks[head_of(tile, query)] - result.peak(query));
-      const float inverse = 1 / (result.total(query) + sink);
+      const float inverse = Cache::kUnit * value_scales[tile.kv_head] / (result.total(query) + sink);
       for (int at = 0; at < width; at += kLanes)
         store_upto(to + at, width - at, load(result.sums(query) + at) * inverse);
     }
@@ -226,22 +237,32 @@ struct Attention {
     write_cache(work, batch);
     const std::vector<Tile> tiles = cut_tiles(batch);
     const bool divisible = std::ranges::any_of(tiles, [](const Tile& tile) { return tile.num_spans() > 1; });
-    divisible&& int(tiles.size()) < 8 * work.pool.size() ? run_by_span(work, tiles) : run_by_tile(work, tiles);
+    if (divisible && int(tiles.size()) < 8 * work.pool.size()) return run_by_span(work, tiles);
+    run_by_tile(work, tiles);
   }
 };
 
 }  // namespace
 
 Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
-             float scale, std::vector<float> sinks, TensorPtr out) {
-  const KVLayer cache(shape, pages, offset);
+             float scale, std::vector<float> sinks, std::vector<float> key_scales, std::vector<float> value_scales,
+             TensorPtr out) {
   const int group = q->width() / k->width();
-  require(k->width() == cache.num_heads * cache.key_width && v->width() == cache.num_heads * cache.value_width &&
+  require(k->width() == shape.num_heads * shape.key_width && v->width() == shape.num_heads * shape.value_width &&
               q->width() == group * k->width() && out->width() == int64_t{group} * v->width() && group <= 1024,
           "attention: the widths do not fit the cache");
   require(scale > 0, "attention: the scale is positive");
-  require(sinks.empty() || int(sinks.size()) == group * cache.num_heads, "attention: each query head has a sink");
-  return {Attention{q, k, v, cache, scale, sinks, out, group}};
+  require(sinks.empty() || int(sinks.size()) == group * shape.num_heads, "attention: each query head has a sink");
+  for (std::vector<float>* scales : {&key_scales, &value_scales}) {
+    if (scales->empty()) scales->assign(shape.num_heads, 1);
+    require(int(scales->size()) == shape.num_heads, "attention: each KV head has a scale");
+  }
+  const auto with = [&]<class Cache>(Cache) {
+    return Op{Attention<Cache>{q, k, v, {shape, pages, offset}, scale, sinks, key_scales, value_scales, out, group}};
+  };
+  return shape.type == CacheType::kF16   ? with(F16Cache{})
+         : shape.type == CacheType::kFp8 ? with(Fp8Cache{})
+                                         : with(Int8Cache{});
 }
 
 }  // namespace braid

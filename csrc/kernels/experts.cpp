@@ -7,17 +7,28 @@
 namespace braid {
 namespace {
 
+void gate_strip(Activation activation, const float* gate, const float* up, float* out) {
+  for (int at = 0; at < kStrip; at += kLanes) {
+    const F32 x = load(gate + at);
+    const F32 opened = activation == Activation::kSilu   ? silu(x)
+                       : activation == Activation::kGelu ? gelu(x)
+                                                         : gelu_tanh(x);
+    store(out + at, opened * load(up + at));
+  }
+}
+
 class MlpSet {
  public:
-  MlpSet(std::vector<Mlp> mlps, int width) : mlps_(std::move(mlps)) {
-    for (const auto& [gate, up, down] : mlps_) {
+  MlpSet(std::vector<Mlp> mlps, int width) : mlps_(std::move(mlps)), width_(width) {
+    for (const auto& [gate, up, down, activation] : mlps_) {
       const int inner = gate.matrix->rows();
       require(gate.matrix->columns() == width && up.matrix->columns() == width && up.matrix->rows() == inner &&
                   down.matrix->columns() == inner && down.matrix->rows() == width,
               "an MLP's shapes do not fit together");
       inner_stride_ = std::max(inner_stride_, round_up(inner, kStrip));
       quantized_input_ |= gate.matrix->is_quantized() || up.matrix->is_quantized();
-      (down.matrix->is_quantized() ? quantized_inner_ : float_inner_) = true;
+      (takes_groups(down) ? quantized_inner_ : float_inner_) = true;
+      for (const Linear* layer : {&gate, &up, &down}) reorders_ |= !layer->matrix->order().empty();
     }
   }
 
@@ -37,35 +48,47 @@ class MlpSet {
       if (starts[id] == starts[id + 1]) continue;
       widening.add(id, *mlps_[id].gate.matrix, starts[id], starts[id + 1] - starts[id]);
       narrowing.add(id, *mlps_[id].down.matrix, starts[id], starts[id + 1] - starts[id]);
+      for (const Linear* layer : {&mlps_[id].gate, &mlps_[id].up, &mlps_[id].down}) layer->matrix->will_need();
     }
+    const auto suited = [&](const Inputs& given, Linear Mlp::* layer, int width, Scratch& scratch) {
+      if (!reorders_) return given;
+      return given.reordered(work, scratch, width, [&](int row) -> const Matrix& {
+        return *(mlps_[std::ranges::upper_bound(starts, row) - starts.begin() - 1].*layer).matrix;
+      });
+    };
+    const Inputs for_gate = suited(inputs, &Mlp::gate, width_, work.scratch[4]),
+                 for_up = suited(inputs, &Mlp::up, width_, work.scratch[5]);
 
     widening.run(work.pool, [&](int id, int strip, int first, int count) {
       const Mlp& mlp = mlps_[id];
       alignas(64) float gate[kMaxTokens][kStrip], up[kMaxTokens][kStrip];
       if (strip == mlp.gate.matrix->num_strips() - 1)  // leaves no undefined numbers past the last row
         std::fill_n(gate[0], count * kStrip, 0.0f), std::fill_n(up[0], count * kStrip, 0.0f);
-      mlp.gate.multiply(strip, inputs.slice(first, count), gate[0], kStrip);
-      mlp.up.multiply(strip, inputs.slice(first, count), up[0], kStrip);
-      const bool quantize = mlp.down.matrix->is_quantized();
-      for (size_t token = 0, row = first; token < size_t(count); ++token, ++row) {
-        float* inner = quantize ? up[token] : floats + row * inner_stride_ + strip * kStrip;
-        for (int at = 0; at < kStrip; at += kLanes)
-          store(inner + at, silu(load(gate[token] + at)) * load(up[token] + at));
-      }
+      mlp.gate.multiply(strip, for_gate.slice(first, count), gate[0], kStrip);
+      mlp.up.multiply(strip, for_up.slice(first, count), up[0], kStrip);
+      const bool quantize = takes_groups(mlp.down);
+      for (size_t token = 0, row = first; token < size_t(count); ++token, ++row)
+        gate_strip(mlp.activation, gate[token], up[token],
+                   quantize ? up[token] : floats + row * inner_stride_ + strip * kStrip);
       for (size_t token = 0, row = first; quantize && token < size_t(count); ++token, ++row)
         quantize_group(up[token], groups[row * groups_per_row + strip]);
     });
 
-    const Inputs inner(int(rows), inner_stride_, floats, inner_stride_, groups);
+    const Inputs inner = suited(Inputs(int(rows), inner_stride_, floats, inner_stride_, groups), &Mlp::down,
+                                inner_stride_, work.scratch[4]);
     narrowing.run(work.pool, [&](int id, int strip, int first, int count) {
       mlps_[id].down.multiply(strip, inner.slice(first, count), out + first * stride + strip * kStrip, stride);
     });
   }
 
  private:
+  static bool takes_groups(const Linear& layer) {
+    return layer.matrix->is_quantized() && layer.matrix->order().empty();
+  }
+
   std::vector<Mlp> mlps_;
-  int inner_stride_ = 0;
-  bool quantized_input_ = false, quantized_inner_ = false, float_inner_ = false;
+  int width_, inner_stride_ = 0;
+  bool quantized_input_ = false, quantized_inner_ = false, float_inner_ = false, reorders_ = false;
 };
 
 // The (row, choice) pairs of a routing, sorted by expert.

@@ -17,7 +17,7 @@ BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Rig
     BRAID_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[r][v] = accumulate ? load(out + r * stride + (vector + v) * kLanes) : F32{};
   }
-  for (int k = 0; k < depth; ++k) {
+  for (size_t k = 0; k < size_t(depth); ++k) {
     // The shorter side is the inner loop, so that its values and the sums fit 16 registers.
     BRAID_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) {
@@ -42,11 +42,10 @@ void multiply_floats(const float* const* left, int rows, int begin, int depth, R
                      size_t stride, bool accumulate) {
   constexpr int kVectors = kRows > 3 ? 2 : 4;
   for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows * stride) {
-    int vector = 0;
-    for (; vector + kVectors <= vectors; vector += kVectors)
-      detail::float_tile<kRows, kVectors>(left, begin, depth, right, vector, out, stride, accumulate);
-    for (; vector < vectors; ++vector)
-      detail::float_tile<kRows, 1>(left, begin, depth, right, vector, out, stride, accumulate);
+    for (int tile = 0; tile < vectors / kVectors; ++tile)
+      detail::float_tile<kRows, kVectors>(left, begin, depth, right, tile * kVectors, out, stride, accumulate);
+    for (int rest = vectors % kVectors; rest > 0; --rest)
+      detail::float_tile<kRows, 1>(left, begin, depth, right, vectors - rest, out, stride, accumulate);
   }
   if constexpr (kRows > 1)
     if (rows > 0) multiply_floats<kRows - 1>(left, rows, begin, depth, right, vectors, out, stride, accumulate);

@@ -1,8 +1,8 @@
-// Keys and values as binary16, in pages of kPageTokens tokens.
+// Keys and values, in pages of kPageTokens tokens.
 //
 //   page   | layer | layer | ...             all the layers of its pool, so memory in use follows pages in use
 //   layer  | head 0 | head 1 | ...
-//   head   | keys [key_width][kPageTokens] | values [kPageTokens][value_stride] |
+//   head   | keys [key_width][kPageTokens] | values [kPageTokens][value_stride] | int8 only: peaks [2][kPageTokens] |
 //
 // Keys are transposed so that a lane is a position when scores are computed.
 #pragma once
@@ -11,24 +11,61 @@
 
 namespace braid {
 
+// How numbers are cached. Whatever a page last held reads as finite, so that a masked position's zero weight cancels
+// it. `write` takes numbers that are already divided by their scale, and `read` gives them in units of kUnit.
+struct F16Cache {
+  using Item = Half;
+  static constexpr float kUnit = 1;
+  static BRAID_INLINE F32 read(const Item* from) { return load_half(from); }
+  static BRAID_INLINE void write(Item* to, F32 x) { store_half(to, min(max(x, splat(-65504)), splat(65504))); }
+};
+
+struct Fp8Cache {  // under a fixed scale for each head
+  using Item = int8_t;
+  static constexpr float kUnit = 256;
+  static BRAID_INLINE F32 read(const Item* from) { return load_e4m3(from); }
+  static BRAID_INLINE void write(Item* to, F32 x) { store_i8(to, round_to_e4m3(x)); }
+};
+
+struct Int8Cache {  // under the largest magnitude, or peak, of each token's head
+  using Item = int8_t;
+  static constexpr float kUnit = 1.0f / 127;
+  static BRAID_INLINE F32 read(const Item* from) { return to_float(load_i8(from)); }
+  static BRAID_INLINE void write(Item* to, F32 x) {
+    store_i8(to, round_to_int(127 * min(max(x, splat(-1)), splat(1))));
+  }
+};
+
+enum class CacheType { kF16, kFp8, kInt8 };
+
 struct KVShape {
   int num_heads, key_width, value_width, value_stride;
   int window;  // the keys that a query sees, its own included; 0 for all
+  CacheType type;
 
-  KVShape(int num_heads, int key_width, int value_width, int window)
-      : num_heads(num_heads), key_width(key_width), value_width(value_width), window(window) {
+  KVShape(int num_heads, int key_width, int value_width, int window, CacheType type)
+      : num_heads(num_heads), key_width(key_width), value_width(value_width), window(window), type(type) {
     for (const int size : {num_heads, key_width, value_width})
       require(size > 0 && size <= 4096, "the number and the width of attention heads are 1 to 4096");
     require(window >= 0, "a window is not negative");
     value_stride = round_up(value_width, kLanes);
   }
-  size_t head_bytes() const { return size_t(key_width + value_stride) * kPageTokens * sizeof(Half); }
+  size_t head_bytes() const {
+    const size_t numbers = key_width + value_stride;
+    return kPageTokens * (type == CacheType::kF16   ? 2 * numbers
+                          : type == CacheType::kFp8 ? numbers
+                                                    : numbers + 2 * sizeof(Half));
+  }
   size_t num_bytes() const { return num_heads * head_bytes(); }
   int first_visible(int position) const { return window ? std::max(position + 1 - window, 0) : 0; }
 };
 
+template <class Cache>
 class KVLayer : public KVShape {
  public:
+  using Item = typename Cache::Item;
+  static constexpr bool kHasPeaks = std::is_same_v<Cache, Int8Cache>;
+
   KVLayer(KVShape shape, std::shared_ptr<Units> pages, size_t offset)
       : KVShape(shape), pages_(std::move(pages)), offset_(offset) {
     pages_->check_part(offset, num_bytes());
@@ -47,26 +84,42 @@ class KVLayer : public KVShape {
     }
   }
 
-  Half* keys(int page, int head) const {
-    return reinterpret_cast<Half*>(pages_->at(page) + offset_ + head * head_bytes());
+  Item* keys(int page, int head) const {
+    return reinterpret_cast<Item*>(pages_->at(page) + offset_ + head * head_bytes());
   }
-  Half* values(int page, int head) const { return keys(page, head) + key_width * kPageTokens; }
+  Item* values(int page, int head) const { return keys(page, head) + key_width * kPageTokens; }
+  Half* key_peaks(int page, int head) const {
+    return reinterpret_cast<Half*>(values(page, head) + value_stride * kPageTokens);
+  }
+  Half* value_peaks(int page, int head) const { return key_peaks(page, head) + kPageTokens; }
 
-  // Stored numbers are always finite, so that a masked position's zero weight cancels whatever the page last held.
-  void write(int page, int slot, int head, const float* key, const float* value) const {
-    const auto finite = [](F32 x) { return min(max(x, splat(-65504)), splat(65504)); };
-    Half *key_column = keys(page, head) + slot, *value_row = values(page, head) + slot * value_stride;
+  void write(int page, int slot, int head, const float* key, const float* value, float key_scale,
+             float value_scale) const {
+    if constexpr (kHasPeaks) {
+      key_scale = write_peak(key, key_width, key_peaks(page, head)[slot]);
+      value_scale = write_peak(value, value_width, value_peaks(page, head)[slot]);
+    }
+    Item *key_column = keys(page, head) + slot, *value_row = values(page, head) + slot * value_stride;
     for (int at = 0; at < key_width; at += kLanes) {
-      Half halves[kLanes];
-      store_half(halves, finite(load_upto(key + at, key_width - at)));
+      Item items[kLanes];
+      Cache::write(items, load_upto(key + at, key_width - at) / key_scale);
       for (int lane = 0; lane < std::min(kLanes, key_width - at); ++lane)
-        key_column[(at + lane) * kPageTokens] = halves[lane];
+        key_column[(at + lane) * kPageTokens] = items[lane];
     }
     for (int at = 0; at < value_width; at += kLanes)
-      store_half(value_row + at, finite(load_upto(value + at, value_width - at)));
+      Cache::write(value_row + at, load_upto(value + at, value_width - at) / value_scale);
   }
 
  private:
+  static float write_peak(const float* numbers, int count, Half& stored) {
+    F32 largest = splat(0x1p-14f);
+    for (int at = 0; at < count; at += kLanes) largest = max(abs(load_upto(numbers + at, count - at)), largest);
+    Half rounded[kLanes];
+    F16Cache::write(rounded, splat(reduce_max(largest)));
+    stored = rounded[0];
+    return load_half(rounded)[0];
+  }
+
   std::shared_ptr<Units> pages_;
   size_t offset_;
 };

@@ -18,15 +18,18 @@ void Linear::multiply(int strip, const Tokens& tokens, float* out, size_t stride
 }
 
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) {
-  require(layers.size() == outs.size(), "linear: each layer has an output");
+  require(!layers.empty() && layers.size() == outs.size(), "linear: each layer has an output");
   bool quantize = false;
   for (size_t index = 0; index < layers.size(); ++index) {
     const Matrix& matrix = *layers[index].matrix;
     require(matrix.columns() == x->width() && matrix.rows() == outs[index]->width(), "linear: the shapes differ");
-    quantize |= matrix.is_quantized();
+    require(matrix.order().empty() || layers.size() == 1, "linear: a matrix with its own order runs alone");
+    quantize |= matrix.is_quantized() && matrix.order().empty();
   }
   return {[=](Workspace& work, const Batch&) {
-    const Inputs inputs = Inputs::of(work, work.scratch[0], *x, quantize);
+    Inputs inputs = Inputs::of(work, work.scratch[0], *x, quantize);
+    if (const Matrix& first = *layers[0].matrix; !first.order().empty())
+      inputs = inputs.reordered(work, work.scratch[0], x->width(), [&](int) -> const Matrix& { return first; });
     Products products;
     for (size_t index = 0; index < layers.size(); ++index) {
       outs[index]->resize(x->rows());

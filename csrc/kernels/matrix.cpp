@@ -1,132 +1,135 @@
 #include "kernels/matrix.h"
 
-#include "formats/floats.h"
-#include "formats/k_blocks.h"
-#include "formats/small_blocks.h"
-#include "kernels/float_tile.h"
-#include "kernels/integer_tile.h"
+#include <utility>
+
 #include "runtime/check.h"
 
 namespace braid {
-
-struct FormatKernels {
-  const char* name;
-  int block_weights, block_bytes;
-  void (*interleave)(const uint8_t* row, int columns, int lane, uint8_t* panel);
-  void (*decode_row)(const uint8_t* panel, int columns, int lane, float* out);
-  void (*multiply)(const uint8_t* strip, int panels, int columns, const Tokens& tokens, float* out, size_t stride);
-};
-
 namespace {
 
-template <class Format, int kOffset = 0>
-BRAID_INLINE void interleave_fields(const uint8_t* block, int lane, uint8_t* to) {
-  if constexpr (kOffset < Format::kBytes) {
-    constexpr int kSize = Format::field_size(kOffset);
-    std::memcpy(to + kOffset * kLanes + lane * kSize, block + kOffset, kSize);
-    interleave_fields<Format, kOffset + kSize>(block, lane, to);
-  }
-}
-
-template <class Format>
-void interleave(const uint8_t* row, int columns, int lane, uint8_t* panel) {
-  for (int at = 0; at < columns; at += Format::kWeights, row += Format::kBytes, panel += Format::kBytes * kLanes) {
-    if constexpr (requires { Format::prepare(panel); }) {
-      uint8_t block[Format::kBytes];
-      std::memcpy(block, row, sizeof block);
-      Format::prepare(block);
-      interleave_fields<Format>(block, lane, panel);
-    } else {
-      interleave_fields<Format>(row, lane, panel);
-    }
-  }
-}
-
-template <class Format>
-void decode_row(const uint8_t* panel, int columns, int lane, float* out) {
-  for (int at = 0; at < columns; at += Format::kWeights, panel += Format::kBytes * kLanes) {
-    if constexpr (IntegerFormat<Format>) {
-      for (int index = 0; index < Format::kWeights / kGroup; ++index) {
-        const Group group = Format::decode(Block{panel}, index);
-        for (int i = 0; i < kGroup; ++i) {
-          const int code = int8_t(group.codes[i / 4][lane] >> i % 4 * 8);
-          *out++ = group.scales[i * Format::kScales / kGroup][lane] * float(code - Format::kZero) - group.offset[lane];
-        }
-      }
-    } else {
-      *out++ = Format::decode(Block{panel})[lane];
-    }
-  }
-}
-
-template <class Format>
-struct FloatPanels {
-  const uint8_t* strip;
-  size_t panel_bytes;
-
-  BRAID_INLINE const uint8_t* at(int k, int panel) const {
-    return strip + panel * panel_bytes + size_t(k) * Format::kBytes * kLanes;
-  }
-  BRAID_INLINE F32 operator()(int k, int panel) const { return Format::decode(Block{at(k, panel)}); }
-  BRAID_INLINE void prefetch(int, int, int) const {}
-};
-
-template <class Format>
-void multiply(const uint8_t* strip, int panels, int columns, const Tokens& tokens, float* out, size_t stride) {
-  const size_t panel_bytes = size_t(columns) / Format::kWeights * Format::kBytes * kLanes;
-  if constexpr (IntegerFormat<Format>) {
-    for (int panel = 0; panel < panels; ++panel)
-      multiply_integers<Format>(strip + panel * panel_bytes, columns, tokens.groups, tokens.count, out + panel * kLanes,
-                                stride);
-  } else {
-    multiply_floats(tokens.floats, tokens.count, 0, columns, FloatPanels<Format>{strip, panel_bytes}, panels, out,
-                    stride, false);
-  }
-}
-
-template <class... Formats>
-const FormatKernels& find_among(const std::string& name) {
-  static constexpr FormatKernels kTable[] = {{Formats::kName, Formats::kWeights, Formats::kBytes, interleave<Formats>,
-                                              decode_row<Formats>, multiply<Formats>}...};
-  for (const FormatKernels& format : kTable)
+const FormatKernels& find_format(const std::string& name) {
+  for (const FormatKernels& format : all_formats())
     if (name == format.name) return format;
   throw std::invalid_argument("no kernel for the format " + name);
 }
 
-const FormatKernels& find_format(const std::string& name) {
-  using namespace formats;
-  return find_among<Float32, Float16, BFloat16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4>(name);
-}
+constexpr const char* kScaleNames[] = {"", "F32", "F16", "BF16", "E8M0"};  // by ScaleType
+constexpr int kScaleBytes[] = {0, 4, 2, 2, 1};
 
 }  // namespace
 
-Matrix::Matrix(Arena& arena, const std::string& format, int rows, int columns)
-    : format_(find_format(format)), rows_(rows), columns_(columns) {
-  require(rows > 0 && rows <= 1 << 24 && columns > 0 && columns <= 1 << 24, "a matrix's shape is invalid");
-  require(columns % format_.block_weights == 0, "a row is a whole number of blocks");
-  row_bytes_ = size_t(columns) / format_.block_weights * format_.block_bytes;
-  panels_ = arena.allocate(row_bytes_ * round_up(rows, kLanes));
+Format::Format(const std::string& name, const std::string& scale_name, int run_weights, std::vector<uint32_t> entries)
+    : kernels(find_format(name)), run_weights(run_weights), codebook(std::move(entries)) {
+  const auto found = std::ranges::find(kScaleNames, scale_name);
+  require(found != std::end(kScaleNames) && kernels.scaled != scale_name.empty(), "a format's scales are invalid");
+  scale_type = ScaleType(found - kScaleNames);
+  require(!kernels.scaled || (run_weights > 0 && run_weights <= 1 << 24 && run_weights % kernels.block_weights == 0),
+          "a scale covers a whole number of blocks");
+  require(int(codebook.size()) == kernels.codebook_size, "a codebook has the wrong size");
 }
 
-bool Matrix::is_quantized() const { return format_.block_weights > 1; }
+Matrix::Matrix(std::shared_ptr<Format> format, int rows, int columns, std::vector<int> order)
+    : format_(std::move(format)), rows_(rows), order_(std::move(order)) {
+  const FormatKernels& kernels = format_->kernels;
+  require(rows > 0 && rows <= 1 << 24 && columns > 0 && columns <= 1 << 24, "a matrix's shape is invalid");
+  require(columns % kernels.block_weights == 0, "a row is a whole number of blocks");
+  require(order_.empty() || (kernels.has_zeros && int(order_.size()) == columns &&
+                             std::ranges::all_of(order_, [&](int each) { return each >= 0 && each < columns; })),
+          "an order lists the columns of an integer matrix");
+  const int run_weights = kernels.scaled ? format_->run_weights : columns,
+            scale_bytes = kScaleBytes[int(format_->scale_type)];
+  layout_ = {columns,
+             run_weights,
+             format_->scale_type,
+             scale_bytes,
+             scale_bytes + kernels.has_zeros,
+             0,
+             format_->codebook.data()};
+  layout_.row_bytes = block_bytes() + size_t(ceil_div(columns, run_weights)) * layout_.header_bytes;
+}
 
-void Matrix::fill(int first_row, std::span<const uint8_t> stored) {
-  const size_t count = stored.size() / row_bytes_;
-  require(stored.size() % row_bytes_ == 0 && first_row >= 0 && first_row + count <= size_t(rows_),
-          "the rows do not fit the matrix");
-  for (size_t index = 0; index < count; ++index) {
-    const size_t row = first_row + index, lane = row % kLanes;
-    format_.interleave(&stored[index * row_bytes_], columns_, int(lane), &panels_[(row - lane) * row_bytes_]);
+size_t Matrix::block_bytes() const {
+  return size_t(columns()) / format_->kernels.block_weights * format_->kernels.block_bytes;
+}
+
+void Matrix::allocate(Arena& arena) { panels_ = arena.allocate(layout_.row_bytes * round_up(rows_, kLanes)); }
+
+void Matrix::check(const Stored& stored) const {
+  const size_t runs = ceil_div(columns(), layout_.run_weights);
+  require(stored.has_rows_of(block_bytes()) &&
+              (!format_->kernels.scaled || stored.scales.has(stored.rows(), runs, layout_.scale_bytes)) &&
+              (!format_->kernels.has_zeros || stored.zeros.has(stored.rows(), runs, 1)),
+          "the stored rows do not have the matrix's format");
+}
+
+void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* panel) const {
+  const FormatKernels& kernels = format_->kernels;
+  const size_t size = block_bytes();
+  thread_local std::vector<uint8_t> spare;
+  spare.resize(std::max(spare.size(), 2 * kLanes * size));
+  size_t numbers[kLanes];
+  const uint8_t* rows[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    numbers[lane] = std::min(first_row + lane, stored.rows() - 1);  // the last row also fills the lanes behind it
+    uint8_t *whole = &spare[2 * lane * size], *reordered = whole + size;
+    rows[lane] = stored.row(numbers[lane], {whole, size});
+    if (!order_.empty())
+      reorder_codes(std::exchange(rows[lane], reordered), order_, kernels.block_bytes / 4, reordered);
+  }
+  const auto copy_header = [&]<class Item>(Item, const Table& table, size_t run) {
+    for (const size_t number : numbers)
+      store(std::exchange(panel, panel + sizeof(Item)), load<Item>(table.at(number, run)));
+  };
+  const size_t num_blocks = columns() / kernels.block_weights, run_blocks = layout_.run_weights / kernels.block_weights;
+  for (size_t run = 0, first = 0; first < num_blocks; ++run, first += run_blocks) {
+    if (layout_.scale_bytes == 1) copy_header(uint8_t{}, stored.scales, run);
+    if (layout_.scale_bytes == 2) copy_header(uint16_t{}, stored.scales, run);
+    if (layout_.scale_bytes == 4) copy_header(uint32_t{}, stored.scales, run);
+    if (kernels.has_zeros) copy_header(uint8_t{}, stored.zeros, run);
+    const size_t count = std::min(run_blocks, num_blocks - first);
+    kernels.interleave(rows, first, count, panel);
+    panel += count * kernels.block_bytes * kLanes;
   }
 }
 
+void Matrix::fill(int first_row, const Stored& stored) {
+  check(stored);
+  require(panels_ && first_row >= 0 && first_row % kStrip == 0 && first_row + stored.rows() <= size_t(rows_),
+          "the rows do not fit the matrix");
+  for (size_t row = 0; row < stored.rows(); row += kLanes)
+    interleave(stored, row, &panels_[(first_row + row) * layout_.row_bytes]);
+}
+
+void Matrix::map(Stored stored) {
+  check(stored);
+  require(stored.rows() == size_t(rows_), "the rows do not fit the matrix");
+  mapped_ = std::move(stored);
+}
+
+void Matrix::will_need() const {
+  if (mapped_) mapped_->blocks.will_need();
+}
+
+// Valid until this thread's next call.
+const uint8_t* Matrix::panels(int first_row, int count) const {
+  if (!mapped_) return &panels_[first_row * layout_.row_bytes];
+  thread_local Scratch scratch;
+  uint8_t* memory = scratch.reserve<uint8_t>(count * layout_.panel_bytes());
+  for (int panel = 0; panel < count; ++panel)
+    interleave(*mapped_, first_row + panel * kLanes, memory + panel * layout_.panel_bytes());
+  return memory;
+}
+
 void Matrix::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
-  const int panels = ceil_div(std::min(kStrip, rows_ - strip * kStrip), kLanes);
-  format_.multiply(&panels_[row_bytes_ * strip * kStrip], panels, columns_, tokens, out, stride);
+  const int count = ceil_div(std::min(kStrip, rows_ - strip * kStrip), kLanes);
+  format_->kernels.multiply(layout_, panels(strip * kStrip, count), count, tokens, out, stride);
 }
 
 void Matrix::decode_row(int row, float* out) const {
-  format_.decode_row(&panels_[(row - row % kLanes) * row_bytes_], columns_, row % kLanes, out);
+  format_->kernels.decode_row(layout_, panels(row - row % kLanes, 1), row % kLanes, out);
+  if (order_.empty()) return;
+  const std::vector<float> sorted(out, out + columns());
+  for (int at = 0; at < columns(); ++at) out[order_[at]] = sorted[at];
 }
 
 }  // namespace braid

@@ -1,10 +1,14 @@
 // A weight matrix in its stored format, interleaved into panels (see formats/block.h).
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "formats/layout.h"
 #include "kernels/activations.h"
+#include "kernels/stored.h"
 #include "runtime/memory.h"
 
 namespace braid {
@@ -19,19 +23,47 @@ struct Tokens {
   const InputGroup* const* groups;
 };
 
-struct FormatKernels;
+struct FormatKernels {
+  const char* name;
+  int block_weights, block_bytes, codebook_size;
+  bool scaled, has_zeros;
+  void (*interleave)(const uint8_t* const* rows, size_t first_block, size_t num_blocks, uint8_t* to);
+  void (*decode_row)(const Layout&, const uint8_t* panel, int lane, float* out);
+  void (*multiply)(const Layout&, const uint8_t* strip, int panels, const Tokens&, float* out, size_t stride);
+};
 
+std::span<const FormatKernels> all_formats();
+
+// braid.checkpoint.formats.Format
+struct Format {
+  Format(const std::string& name, const std::string& scale_name, int run_weights, std::vector<uint32_t> codebook);
+
+  const FormatKernels& kernels;
+  ScaleType scale_type;
+  int run_weights;
+  std::vector<uint32_t> codebook;
+};
+
+// A matrix is either allocated and then filled, or mapped.
 class Matrix {
  public:
-  Matrix(Arena& arena, const std::string& format, int rows, int columns);
+  // `order` is empty, or lists the columns so that those under one scale are together.
+  Matrix(std::shared_ptr<Format> format, int rows, int columns, std::vector<int> order);
 
   int rows() const { return rows_; }
-  int columns() const { return columns_; }
+  int columns() const { return layout_.columns; }
   int num_strips() const { return ceil_div(rows_, kStrip); }
-  bool is_quantized() const;
+  bool is_quantized() const { return format_->kernels.block_weights > 1; }
+  std::span<const int> order() const { return order_; }  // in which tokens' values must come to `multiply`
 
-  // Takes whole rows in file order, from `first_row` on. Threads may fill different rows at once.
-  void fill(int first_row, std::span<const uint8_t> stored);
+  void allocate(Arena& arena);
+
+  // Takes whole strips from `first_row` on. Threads may fill different rows at once.
+  void fill(int first_row, const Stored& stored);
+
+  // Leaves the rows in their file. Each product then interleaves its strip anew, and gives the same bits.
+  void map(Stored stored);
+  void will_need() const;
 
   // out[token][0 .. kStrip) = the products of one strip's rows with each token. Past the last row it is undefined.
   void multiply(int strip, const Tokens& tokens, float* out, size_t stride) const;
@@ -39,10 +71,17 @@ class Matrix {
   void decode_row(int row, float* out) const;
 
  private:
-  const FormatKernels& format_;
-  int rows_, columns_;
-  size_t row_bytes_;
+  size_t block_bytes() const;  // of a whole row
+  void check(const Stored& stored) const;
+  void interleave(const Stored& stored, size_t first_row, uint8_t* panel) const;
+  const uint8_t* panels(int first_row, int count) const;
+
+  std::shared_ptr<Format> format_;
+  int rows_;
+  std::vector<int> order_;
+  Layout layout_;
   Bytes panels_;
+  std::optional<Stored> mapped_;
 };
 
 using MatrixPtr = std::shared_ptr<Matrix>;

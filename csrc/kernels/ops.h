@@ -34,8 +34,11 @@ struct Linear {
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs);
 
 // experts.cpp. A routing row is [k expert numbers | k weights].
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
 struct Mlp {
   Linear gate, up, down;
+  Activation activation;
 };
 
 Op gated_mlp(TensorPtr x, Mlp mlp, TensorPtr out);
@@ -54,7 +57,8 @@ Op route(TensorPtr logits, Router router, std::optional<TensorPtr> shared_logit,
 
 // The ops with state take its shape, its pool, and its offset in each of the pool's units.
 Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
-             float scale, std::vector<float> sinks, TensorPtr out);
+             float scale, std::vector<float> sinks, std::vector<float> key_scales, std::vector<float> value_scales,
+             TensorPtr out);
 Op causal_conv(TensorPtr x, ConvShape shape, std::shared_ptr<Units> slots, size_t offset, std::vector<float> weight,
                TensorPtr out);
 Op delta_rule(TensorPtr q, TensorPtr k, TensorPtr v, TensorPtr a, TensorPtr b, DeltaShape shape,

@@ -35,6 +35,24 @@ class Inputs {
     return Inputs(x.rows(), x.width(), x.row(0), x.stride(), groups);
   }
 
+  // These rows, each quantized anew if matrix_of(row) takes its columns in an order of its own.
+  template <class MatrixOf>
+  Inputs reordered(Workspace& work, Scratch& scratch, int width, MatrixOf matrix_of) const {
+    Inputs result = *this;
+    InputGroup* groups = scratch.reserve<InputGroup>(floats_.size() * (width / kGroup));
+    work.for_rows(int(floats_.size()), width, [&](int row) {
+      const std::span<const int> order = matrix_of(row).order();
+      InputGroup* own = groups + size_t(row) * (width / kGroup);
+      for (size_t first = 0; first < order.size(); first += kGroup) {
+        float values[kGroup];
+        for (int at = 0; at < kGroup; ++at) values[at] = floats_[row][order[first + at]];
+        quantize_group(values, own[first / kGroup]);
+      }
+      if (!order.empty()) result.groups_[row] = own;
+    });
+    return result;
+  }
+
   Tokens slice(int first, int count) const { return {count, &floats_[first], &groups_[first]}; }
 
  private:

@@ -11,7 +11,7 @@
 namespace braid {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kSlab = size_t{256} << 20;
+constexpr size_t kSlab = size_t{64} << 20;
 
 Bytes map_memory(size_t size) {
   const bool huge = size >= kHugePage;

@@ -52,7 +52,7 @@ struct Workspace {
   explicit Workspace(int num_threads) : pool(num_threads) {}
 
   Pool pool;
-  Scratch scratch[4];  // an op may use any of these; nothing in them outlives it
+  Scratch scratch[6];  // an op may use any of these; nothing in them outlives it
 
   // Calls body(row) for all rows, on several threads only when there is enough work to pay for them.
   template <class Body>

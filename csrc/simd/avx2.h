@@ -13,6 +13,17 @@ BRAID_INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)) != 0; }
 BRAID_INLINE U32 load_u8(const void* from) { return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
 BRAID_INLINE U32 load_u16(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 BRAID_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+BRAID_INLINE I32 load_i8(const void* from) { return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+
+BRAID_INLINE F32 load_e4m3(const void* from) {
+  const __m128i shorts = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))), 7);
+  return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shorts));
+}
+
+BRAID_INLINE U32 gather(const uint32_t* table, U32 indices) {
+  return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+}
+
 BRAID_INLINE void store_half(Half* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 
 BRAID_INLINE void store_i8(int8_t* to, I32 value) {

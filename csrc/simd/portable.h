@@ -23,11 +23,14 @@ BRAID_INLINE U32 load_u16(const void* from) {
   return __builtin_convertvector(load<Narrow>(from), U32);
 }
 
-BRAID_INLINE F32 load_half(const void* from) {
-  const U32 bits = load_u16(from), magnitude = bits & 0x7fff;
-  const U32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? U32{} + (224 << 23) : U32{} + (112 << 23));
-  const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
-  return F32((magnitude < 0x400 ? subnormal : normal) | (bits >> 15 << 31));
+BRAID_INLINE F32 load_half(const void* from) { return half_to_float(load_u16(from)); }
+BRAID_INLINE I32 load_i8(const void* from) { return I32(load_u8(from) << 24) >> 24; }
+
+// Each E4M3 number divided by 256, which is what its bits mean in a binary16. The two NaN codes are finite here.
+BRAID_INLINE F32 load_e4m3(const void* from) { return half_to_float(U32(load_i8(from)) << 7 & 0xbfff); }
+
+BRAID_INLINE U32 gather(const uint32_t* table, U32 indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 // Rounds to nearest even. The values must lie within binary16's finite range.

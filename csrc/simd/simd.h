@@ -95,6 +95,27 @@ BRAID_INLINE float exp(float x) { return exp(splat(x))[0]; }
 BRAID_INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
 BRAID_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
 
+// x times the normal distribution's function, by formula 7.1.26 of Abramowitz and Stegun.
+BRAID_INLINE F32 gelu(F32 x) {
+  const F32 t = 1 / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1));
+  F32 series = splat(1.061405429f);
+  BRAID_UNROLL
+  for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fma(series, t, splat(term));
+  const F32 tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+BRAID_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x)); }
+
+// The nearest E4M3 code, or the largest finite one.
+BRAID_INLINE I32 round_to_e4m3(F32 value) {
+  const U32 magnitude = U32(min(abs(value), splat(448)));
+  const U32 normal = (magnitude - (120 << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+  const I32 code = magnitude < (121 << 23) ? round_to_int(F32(magnitude) * 512) : I32(normal);
+  return code | (I32(value) >> 31 << 7);
+}
+
 BRAID_INLINE float sum_of_squares(const float* values, int count) {
   F32 sums{};
   for (int at = 0; at < count; at += kLanes) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #define BRAID_INLINE inline __attribute__((always_inline))
 #define BRAID_LAMBDA __attribute__((always_inline))
@@ -33,8 +34,30 @@ BRAID_INLINE void store(void* to, Vector value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Hides a value's origin from the optimizer. Without this, GCC regroups long integer sums and keeps loaded words for
+// later, and both overflow the registers.
+template <class Value>
+BRAID_INLINE Value opaque(Value value) {
+  if constexpr (std::is_pointer_v<Value>) {
+    asm volatile("" : "+r"(value));
+  } else {
+#if defined(__x86_64__)
+    asm("" : "+x"(value));
+#endif
+  }
+  return value;
+}
+
 BRAID_INLINE F32 splat(float value) { return value - F32{}; }
 BRAID_INLINE U32 splat_word(const void* from) { return load<uint32_t>(from) + U32{}; }
 BRAID_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+// From a binary16 in the low half of each lane.
+BRAID_INLINE F32 half_to_float(U32 bits) {
+  const U32 magnitude = bits & 0x7fff;
+  const U32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? U32{} + (224 << 23) : U32{} + (112 << 23));
+  const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
+  return F32((magnitude < 0x400 ? subnormal : normal) | (bits >> 15 << 31));
+}
 
 }  // namespace braid

@@ -26,7 +26,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         chosen = Options.from_keywords(options)
-        checkpoint = open_checkpoint(locate(model, chosen.revision), chosen.hf_overrides)
+        checkpoint = open_checkpoint(locate(model, chosen.revision), chosen.hf_overrides).quantized(chosen.quantization)
         decoder = build_model(checkpoint, RankLayout())
         if chosen.tokenizer is None:
             tokenizer = load_tokenizer(checkpoint.path, checkpoint.metadata, chosen.chat_template)

@@ -6,7 +6,7 @@ knows it again by identity. Tensors are opaque, with a row for each token: [rows
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from braid.batch import Batch, Unit
 from braid.checkpoint import Weight
 
 Tensor = TypeVar("Tensor")
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +37,12 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Mlp:
-    """down(silu(gate x) * up x)"""
+    """down(activation(gate x) * up x)"""
 
     gate: Linear
     up: Linear
     down: Linear
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,9 @@ class KVState:
     key_width: int
     value_width: int
     window: int | None = None  # the keys that a query sees, its own included
+    # An FP8 cache holds x / scale. There is a scale for each head, or else it is 1.
+    key_scales: Weight | None = None
+    value_scales: Weight | None = None
 
     @property
     def unit(self) -> Unit:

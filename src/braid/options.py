@@ -25,6 +25,9 @@ class Options:
     max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
     enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
     kv_cache_memory_bytes: int | None = _option(None, int, "the cache's size; by default half of the free memory")
+    kv_cache_dtype: str = _option("auto", str, "of keys and values: auto (16 bits), fp8 or int8")
+    quantization: str | None = _option(None, str, "q8_0 or q4_0, to quantize float weights as they load")
+    mmap_experts: bool | None = _option(None, bool, "leave experts in their files; by default if memory is short")
     speculative_config: Mapping[str, Any] | None = _option(None, Mapping, 'only {"num_speculative_tokens": 0}')
     seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
     revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
@@ -49,6 +52,12 @@ class Options:
                 raise BraidError(f"{name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
             setattr(self, name, value)
         check.choice("backend", self.backend, BACKENDS)
+        self.kv_cache_dtype = check.choice(
+            "kv_cache_dtype", self.kv_cache_dtype.removesuffix("_e4m3"), ("auto", "fp8", "int8")
+        )
+        if self.quantization is not None:
+            name = "a checkpoint's own quantization needs no option; for float weights, quantization"
+            self.quantization = check.choice(name, self.quantization.lower(), ("q8_0", "q4_0"))
         if self.speculative_config and self.speculative_config.get("num_speculative_tokens") != 0:
             raise BraidError("speculative_config must have num_speculative_tokens 0: speculation is not implemented")
 

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, container limits included."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,6 +49,9 @@ def available_memory(root: Path = Path("/")) -> int:
         if limit and limit[0].isdigit():
             stat = group / "memory.stat"
             available = min(available, int(limit[0]) - (_count(stat, "anon") or _count(stat, "total_rss") or 0))
+    data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if data_limit != resource.RLIM_INFINITY:
+        available = min(available, data_limit - 1024 * (_count(root / "proc/self/status", "VmData:") or 0))
     return max(available, 0)
 
 

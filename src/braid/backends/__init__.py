@@ -16,6 +16,9 @@ class Backend(Protocol[Tensor]):
     def weight_bytes(self, weight: Weight) -> int:
         """The memory that the weight will take."""
 
+    def keep_mapped(self, weights: Sequence[Weight]) -> int:
+        """Leaves those that it can in their files, to be paged in as they are used. Returns the memory saved."""
+
     def unit_bytes(self, state: State) -> int:
         """The memory that this state will take in each page or slot."""
 
@@ -32,15 +35,15 @@ class Backend(Protocol[Tensor]):
         """One draw for each row."""
 
 
-def create_backend(name: str, device: str, num_threads: int) -> Backend[Any]:
+def create_backend(name: str, device: str, num_threads: int, cache_type: str = "auto") -> Backend[Any]:
     if name == "native":
         if device not in ("cpu", "auto"):
             raise BraidError(f"the native backend runs on the cpu, not on {device}; try backend='reference'")
         from braid.backends.native import NativeBackend
 
-        return NativeBackend(num_threads)
+        return NativeBackend(num_threads, cache_type)
     try:
         from braid.backends.reference import ReferenceBackend
     except ModuleNotFoundError as error:
         raise BraidError(f"the {name} backend needs {error.name}: install Braid with its [torch] extra") from None
-    return ReferenceBackend("cpu" if device == "auto" else device, num_threads)
+    return ReferenceBackend("cpu" if device == "auto" else device, num_threads, cache_type)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from braid.checkpoint.config import Config
-from braid.checkpoint.formats import GGUF_FORMATS, Format
+from braid.checkpoint.formats import Format, gguf_format
 from braid.checkpoint.weight import TensorFile, Weight
 from braid.errors import BraidError
 
@@ -69,13 +69,9 @@ class _Header:
         return self.values(kind, self.bounded(count))
 
     def format(self, name: str, number: int) -> Format:
-        if number in GGUF_FORMATS:
-            return GGUF_FORMATS[number]
-        import gguf
-
-        kind = next((kind.name for kind in gguf.GGMLQuantizationType if kind == number), number)
-        supported = ", ".join(format.name for format in GGUF_FORMATS.values())
-        raise BraidError(f"{self.file.path}: the tensor {name} has the type {kind}; supported are {supported}")
+        if format := gguf_format(number):
+            return format
+        raise BraidError(f"{self.file.path}: the tensor {name} has the type {number}, which is not one of GGUF's")
 
     def tensors(self) -> list[Weight]:
         entries = []

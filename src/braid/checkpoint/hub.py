@@ -11,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from braid.checkpoint.config import read_config
 from braid.checkpoint.gguf_file import SPLIT_SUFFIX
-from braid.checkpoint.safetensors_folder import INDEX
+from braid.checkpoint.safetensors_folder import INDEX, QUANTIZATION_FILES
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")
@@ -52,6 +52,7 @@ def download(
             raise BraidError(f"{repo} has no config.json")
         folder = fetch(["config.json"] if headers_into else filter(_TEXT_FILES.fullmatch, names))[0].parent
         if weights:
+            fetch(name for name in QUANTIZATION_FILES if name in names)
             if INDEX in names:
                 listed = read_config(fetch([INDEX])[0]).section("weight_map").values.values()
                 shards |= {name for name in names if name.endswith(".safetensors") and name in listed}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.containers import text_config
 from braid.checkpoint.gguf_file import SPLIT_SUFFIX, read_gguf
 from braid.checkpoint.gguf_model import translate
+from braid.checkpoint.requantize import TARGETS
 from braid.checkpoint.safetensors_folder import assume_weights, open_folder
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
@@ -26,6 +27,10 @@ class Checkpoint:
     weights: WeightStore
     generation: Config  # the publisher's sampling defaults and end-of-sequence tokens
     metadata: Config | None  # a GGUF file's
+
+    def quantized(self, quantization: str | None) -> "Checkpoint":
+        """With its float matrices quantized as they are read."""
+        return replace(self, weights=replace(self.weights, target=TARGETS[quantization])) if quantization else self
 
 
 def locate(

@@ -1,5 +1,6 @@
 """Folders as transformers saves them."""
 
+import re
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -7,19 +8,18 @@ from safetensors import SafetensorError, safe_open
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.containers import OTHER_PARTS, name_map
 from braid.checkpoint.formats import BF16, F16, F32, Format
+from braid.checkpoint.quantized import gather_layers
+from braid.checkpoint.schemes import SUPPORTED
 from braid.checkpoint.store import WeightStore
 from braid.checkpoint.weight import TensorFile, Weight
 from braid.errors import BraidError
 
 INDEX = "model.safetensors.index.json"
-_FORMATS = {format.name: format for format in (F32, F16, BF16)}
+QUANTIZATION_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 
 def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore:
     """`named` is a file in the folder that the user pointed at."""
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", "unnamed")
-        raise BraidError(f"{folder}: {method} quantization is not supported; use GGUF or unquantized safetensors")
     tensors: dict[str, Weight] = {}
     for path in _weight_files(folder, named):
         for weight in read_safetensors(path):
@@ -27,7 +27,19 @@ def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore
                 raise BraidError(f"{path}: the tensor {weight.name} is in another file too")
             if not weight.name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
                 tensors[weight.name] = weight
-    return WeightStore(str(folder), tensors, name_map(config, tensors), OTHER_PARTS)
+    layers = gather_layers(str(folder), _with_quantization(folder, config), tensors)
+    return WeightStore(str(folder), layers, name_map(config, layers), OTHER_PARTS)
+
+
+def _with_quantization(folder: Path, config: Config) -> Config:
+    """Older tools keep their config in a file of its own, and leave the method to be told from its name."""
+    found = [name for name in QUANTIZATION_FILES if (folder / name).exists()]
+    if "quantization_config" in config or not found:
+        return config
+    method = dict(zip(QUANTIZATION_FILES, (None, "gptq", "awq"), strict=True))[found[0]]
+    return config.with_defaults(
+        quantization_config=read_config(folder / found[0]).with_defaults(quant_method=method).values
+    )
 
 
 def assume_weights(config: Config) -> WeightStore:
@@ -71,8 +83,9 @@ def read_safetensors(path: Path) -> list[Weight]:
     offset = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
     weights = []
     for name, dtype, shape in entries:
-        if dtype not in _FORMATS:
-            raise BraidError(f"{path}: the tensor {name} has the type {dtype}; supported are {', '.join(_FORMATS)}")
-        weights.append(file.weight(name, _FORMATS[dtype], shape, offset))
+        bits = int(match[0]) if (match := re.search(r"\d+", dtype)) else 8  # BOOL
+        if bits % 8:
+            raise BraidError(f"{path}: the tensor {name} has the type {dtype}; supported are {SUPPORTED}")
+        weights.append(file.weight(name, Format(dtype, 1, bits // 8), shape, offset))
         offset += weights[-1].num_bytes
     return weights

@@ -1,20 +1,28 @@
 """A checkpoint's weights by name, with an account of which ones a model took."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from braid.checkpoint.formats import Bytes, Format
+import numpy as np
+
+from braid.checkpoint.formats import FLOATS, Bytes, Format
+from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
 from braid.errors import BraidError
+
+Stored = Weight | Callable[[tuple[int, ...]], Weight]  # a packed layer is put together once its shape is known
 
 
 @dataclass(frozen=True)
 class WeightStore:
     source: str
-    tensors: Mapping[str, Weight]
+    tensors: Mapping[str, Stored]
     stored_name: Callable[[str], str]  # from the name that a model asks for
     other_parts: Mapping[str, tuple[str, ...]]  # what a model may leave, by the prefixes of its stored names
     assumed: Format | None = None  # with a bare config, every tensor is taken to exist in this format
+    target: Format | None = None  # what float matrices are quantized to
     prefix: str = ""
     taken: dict[str, Weight] = field(default_factory=dict)  # shared by all scopes
 
@@ -27,26 +35,49 @@ class WeightStore:
     def has_module(self, name: str) -> bool:
         return f"{name}.weight" in self
 
+    def is_packed(self) -> bool:
+        return callable(self.tensors.get(self.stored_name(f"{self.prefix}weight")))
+
     def take(self, name: str, *shape: int) -> Weight:
         """Axes of length one may be stored or not."""
         stored = self.stored_name(self.prefix + name)
-        if self.assumed:
-            return self.taken.setdefault(stored, Weight(stored, self.assumed, shape, self._refuse_read))
+        weight = Weight(stored, self.assumed, shape, self._refuse_read) if self.assumed else self._find(stored, shape)
+        self.taken[stored] = requantize(self.prefix + name, weight, self.target) if self.target else weight
+        return self.taken[stored]
+
+    def take_numbers(self, name: str) -> Weight | None:
+        """An optional tensor of any shape, as one row."""
+        weight = self.tensors.get(self.stored_name(self.prefix + name))
+        if not isinstance(weight, Weight):
+            return None
+        return self.take(name, *weight.shape).map(np.ravel, (weight.num_rows * weight.num_columns,))
+
+    def _find(self, stored: str, shape: tuple[int, ...]) -> Weight:
         if stored not in self.tensors:
             raise BraidError(f"{self.source}: the tensor {stored} is missing")
-        weight = self.tensors[stored]
-        if [size for size in weight.shape if size != 1] != [
-            size for size in shape if size != 1
-        ] or weight.num_columns != shape[-1]:
+        if callable(weight := self.tensors[stored]):
+            return weight(shape)
+        if weight.format.block_weights == 1 and weight.format not in FLOATS:
+            raise BraidError(
+                f"{self.source}: the tensor {weight.name} has the type {weight.format}; supported are F32, F16, BF16"
+            )
+        found, expected = ([size for size in each if size != 1] for each in (weight.shape, shape))
+        if found != expected or weight.num_columns != math.prod(shape[-1:]):
             raise BraidError(
                 f"{self.source}: the tensor {weight.name} has the shape {list(weight.shape)}, "
                 f"but the config implies {list(shape)}"
             )
-        self.taken[stored] = replace(weight, shape=shape)
-        return self.taken[stored]
+        return replace(weight, shape=shape)
 
     def _refuse_read(self, start: int, stop: int) -> Bytes:
         raise BraidError(f"{self.source} has no weights")
+
+    def bytes_by_format(self) -> dict[str, int]:
+        """Of what is taken, largest first."""
+        sizes: Counter[str] = Counter()
+        for weight in self.taken.values():
+            sizes[str(weight.format)] += weight.num_bytes
+        return dict(sizes.most_common())
 
     def left_out(self) -> str:
         """The other parts that are stored and not taken, in words."""

@@ -1,6 +1,7 @@
 """A tensor that stays in its file until some of its rows are read."""
 
 import math
+import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -8,9 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from braid.checkpoint.formats import F32, Bytes, Floats, Format
+from braid.checkpoint.formats import F32, Bytes, Floats, Format, Indices, Parts
 from braid.errors import BraidError
 
 
@@ -22,6 +22,9 @@ class Weight:
     format: Format
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes]  # rows start:stop, as [stop - start, row_bytes]
+    # The same rows where they lie in a mapping of the file, if they do. The flag asks for the mapping that lasts.
+    view: Callable[[int, int, bool], Parts] | None = None
+    groups: Callable[[], Indices | None] = lambda: None  # each column's group, where they are not in order
 
     @property
     def num_rows(self) -> int:
@@ -39,16 +42,30 @@ class Weight:
     def num_bytes(self) -> int:
         return self.num_rows * self.row_bytes
 
+    def float_rows(self, start: int, stop: int) -> Floats:
+        return self.format.decode(self.read(start, stop), self.num_columns, self.groups())
+
     def to_floats(self) -> Floats:
-        return self.format.decode(self.read(0, self.num_rows)).reshape(self.shape)
+        return self.float_rows(0, self.num_rows).reshape(self.shape)
+
+    def recode(self, format: Format, encode: Callable[[Floats], Bytes]) -> "Weight":
+        return Weight(self.name, format, self.shape, lambda start, stop: encode(self.float_rows(start, stop)))
 
     def slice_rows(self, rows: range) -> "Weight":
+        whole = self.view
+
         def read(start: int, stop: int) -> Bytes:
             return self.read(rows.start + start, rows.start + stop)
 
-        return replace(self, shape=(len(rows), self.num_columns), read=read)
+        def view(start: int, stop: int, lasting: bool) -> Parts:
+            assert whole
+            return whole(rows.start + start, rows.start + stop, lasting)
 
-    def reorder(self, order: NDArray[np.integer]) -> "Weight":
+        # Some packings hold eight rows in a word.
+        is_viewable = whole and not (self.format.has_zeros and (rows.start % 8 or rows.stop % 8))
+        return replace(self, shape=(len(rows), self.num_columns), read=read, view=view if is_viewable else None)
+
+    def reorder(self, order: Indices) -> "Weight":
         """The rows of a matrix, or the numbers of a vector, that `order` lists."""
         if len(self.shape) == 1:
             return self.map(lambda values: values[order], (len(order),))
@@ -58,7 +75,7 @@ class Weight:
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 
-        return replace(self, shape=(len(order), self.num_columns), read=read)
+        return replace(self, shape=(len(order), self.num_columns), read=read, view=None)
 
     def map(self, function: Callable[[Floats], Floats], shape: tuple[int, ...] | None = None) -> "Weight":
         """A float32 weight that is computed from this one. For small tensors."""
@@ -71,19 +88,29 @@ class Weight:
         return Weight(self.name, F32, shape, read)
 
     def slice_columns(self, columns: range) -> "Weight":
-        if columns.start % self.format.block_weights or columns.stop % self.format.block_weights:
-            raise BraidError(f"{self.name} cannot be cut inside a {self.format.name} block")
-        span = slice(self.format.num_bytes(columns.start), self.format.num_bytes(columns.stop))
+        format, num_groups = self.format, self.format.num_groups(self.num_columns)
+        unit = format.group if num_groups > 1 else format.block_weights
+        if (
+            self.groups() is not None
+            or columns.start % unit
+            or (columns.stop < self.num_columns and columns.stop % unit)
+        ):
+            raise BraidError(f"{self.name} cannot be cut inside a {format} block or group")
+        span = slice(format.num_block_bytes(columns.start), format.num_block_bytes(columns.stop))
+        groups = slice(columns.start // unit, -(-columns.stop // unit)) if num_groups > 1 else slice(None)
 
         def read(start: int, stop: int) -> Bytes:
-            return np.ascontiguousarray(self.read(start, stop)[:, span])
+            packing, blocks, *extras = format.split(self.read(start, stop), self.num_columns)
+            return Parts(
+                packing, blocks[:, span], *(None if each is None else each[:, groups] for each in extras)
+            ).join()
 
-        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read)
+        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read, view=None)
 
 
 class TensorFile:
-    """Rows are read rather than mapped: they count against the process's memory only while they are repacked, and
-    a file that shrinks gives an error instead of a bus fault."""
+    """Rows that are read count against the process's memory only while they are repacked. So do those in a mapping
+    that does not last."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -93,6 +120,17 @@ class TensorFile:
             raise BraidError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
+        self._lasting: mmap.mmap | None = None
+
+    def map(self, offset: int, size: int, lasting: bool) -> Bytes:
+        """The mapping lives as long as the array. Those that last share one, since each holds a descriptor."""
+        if os.fstat(self.descriptor).st_size < self.size:
+            raise BraidError(f"{self.path} is truncated")
+        mapping = self._lasting if lasting else None
+        if mapping is None:
+            mapping = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
+            self._lasting = mapping if lasting else self._lasting
+        return np.frombuffer(mapping, np.uint8, size, offset)
 
     def read(self, offset: int, size: int) -> Bytes:
         data, done = np.empty(size, np.uint8), 0
@@ -113,4 +151,8 @@ class TensorFile:
         def read(start: int, stop: int) -> Bytes:
             return self.read(offset + start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, row_bytes)
 
-        return Weight(name, format, shape, read)
+        def view(start: int, stop: int, lasting: bool) -> Parts:
+            rows = self.map(offset + start * row_bytes, (stop - start) * row_bytes, lasting)
+            return Parts("bytes", rows.reshape(stop - start, row_bytes))
+
+        return Weight(name, format, shape, read, view)

@@ -19,6 +19,7 @@ from braid.cli.workloads import Workload
 from braid.errors import BraidError
 from braid.llm import LLM
 from braid.models import build_model
+from braid.options import Options
 from braid.parallel import RankLayout
 
 _DEFAULTS = {"prefill": [512], "decode": [128], "depth": [4096], "sequences": [4, 16]}
@@ -71,6 +72,7 @@ def run(parsed: argparse.Namespace) -> None:
     check.integer("--rounds", parsed.rounds, 1)
     peers = [Peer.parse(text) for text in parsed.peer]
     checkpoint = open_checkpoint(locate(parsed.model, parsed.revision), parsed.hf_overrides)
+    checkpoint = checkpoint.quantized(Options(**engine_options(parsed)).quantization)
     if peers and checkpoint.metadata is None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")
     model = build_model(checkpoint, RankLayout())

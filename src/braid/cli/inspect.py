@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from braid import system
-from braid.backends import create_backend
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import pages_for
 from braid.checkpoint import Checkpoint, locate, open_checkpoint
 from braid.cli.flags import add_engine_flags, engine_options
 from braid.errors import BraidError
-from braid.layers.feed_forward import MixtureOfExperts
 from braid.models import build_model
 from braid.ops import KVState
 from braid.options import Options
 from braid.parallel import RankLayout
-from braid.startup import fit, footprint_of
+from braid.startup import backend_for, fit, footprint_of, place_weights
 from braid.system import format_bytes
 
 
@@ -32,16 +30,16 @@ def run(parsed: argparse.Namespace) -> None:
     options = Options(**engine_options(parsed))
     with tempfile.TemporaryDirectory() as scratch:
         path = locate(parsed.model, options.revision, headers_into=Path(scratch))
-        facts = _facts(open_checkpoint(path, options.hf_overrides, allow_bare=True), options)
+        facts = _facts(
+            open_checkpoint(path, options.hf_overrides, allow_bare=True).quantized(options.quantization), options
+        )
     print(json.dumps(facts, indent=1) if parsed.json else _prose(facts))
 
 
 def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    model, backend = build_model(checkpoint, RankLayout()), create_backend(options.backend, options.device, 1)
+    model, backend = build_model(checkpoint, RankLayout()), backend_for(options)
     weights, footprint = checkpoint.weights.taken.values(), footprint_of(model, backend)
-    formats: Counter[str] = Counter()
-    for weight in weights:
-        formats[weight.format.name] += weight.num_bytes
+    resident_bytes, mapped_bytes = place_weights(checkpoint, model, backend, options)
     mixers = [layer.mixer.states[0] for layer in model.layers]
     kinds = Counter(
         ("full attention" if each.window is None else f"window of {each.window}")
@@ -49,7 +47,7 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
         else "DeltaNet"
         for each in mixers
     )
-    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+    mixtures = model.mixtures
     length = options.max_model_len or min(model.context_length, 32768)
     facts: dict[str, Any] = {
         "architecture": checkpoint.config.text("model_type"),
@@ -64,8 +62,9 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
         "vocabulary": model.vocab_size,
         "context": model.context_length,
         "from_config_alone": checkpoint.weights.assumed is not None,
-        "formats": dict(formats.most_common()),
-        "weight_bytes": sum(map(backend.weight_bytes, weights)),
+        "formats": checkpoint.weights.bytes_by_format(),
+        "weight_bytes": resident_bytes + mapped_bytes,
+        "mapped_bytes": mapped_bytes,
         "left_out": checkpoint.weights.left_out(),
         "state_bytes_per_token": sum(backend.unit_bytes(each) for each in model.states if each.unit == Unit.PAGE)
         // PAGE_TOKENS,
@@ -76,10 +75,11 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
         "available_bytes": system.available_memory(),
     }
     try:
-        capacity = fit(options, model.context_length, facts["weight_bytes"], footprint)
+        capacity = fit(options, model.context_length, resident_bytes, footprint, mapped_bytes > 0)
     except BraidError as error:
         return facts | {"fits": False, "verdict": str(error)}
     room = f"a cache of {format_bytes(capacity.cache_bytes)} and a context of {capacity.max_model_len:,} tokens"
+    room += f", but {format_bytes(mapped_bytes)} of experts stay memory-mapped" * bool(mapped_bytes)
     return facts | {"fits": True, "verdict": room}
 
 

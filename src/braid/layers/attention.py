@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from braid.batch import Batch
-from braid.checkpoint import Config, WeightStore
+from braid.checkpoint import Config, Weight, WeightStore
+from braid.checkpoint.formats import Floats
 from braid.errors import BraidError
 from braid.layers.parts import linear, norm, some_inputs, some_outputs
 from braid.layers.rope import build_rope, rope_parameters
@@ -47,6 +48,19 @@ class AttentionSpec:
         )
 
 
+def _cache_scales(weights: WeightStore, name: str, num_heads: int, own: range) -> Weight | None:
+    """They are read, and so checked, only for an FP8 cache."""
+    if (stored := weights.take_numbers(name)) is None:
+        return None
+
+    def for_each_head(scales: Floats) -> Floats:
+        if len(scales) not in (1, num_heads) or not (np.isfinite(scales) & (scales > 0)).all():
+            raise BraidError(f"{weights.source}: {stored.name} must be one positive number, or one for each KV head")
+        return np.broadcast_to(scales, num_heads)[own.start : own.stop]
+
+    return stored.map(for_each_head, (len(own),))
+
+
 class Attention:
     def __init__(self, weights: WeightStore, config: Config, layout: RankLayout, spec: AttentionSpec) -> None:
         if spec.num_heads % spec.num_kv_heads:
@@ -75,7 +89,9 @@ class Attention:
             self.q_norm = norm(weights.scope("q_norm"), config, spec.key_width)
             self.k_norm = norm(weights.scope("k_norm"), config, spec.key_width)
         self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
-        self.state = KVState(spec.num_kv_heads // layout.tensor_size, spec.key_width, spec.value_width, spec.window)
+        kv_heads = layout.share(spec.num_kv_heads, "heads")
+        scales = (_cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv")
+        self.state = KVState(len(kv_heads), spec.key_width, spec.value_width, spec.window, *scales)
         self.states: list[State] = [self.state]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Protocol
 from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
+from braid.layers.feed_forward import MixtureOfExperts
 from braid.layers.parts import linear, norm
 from braid.layers.rope import context_length
 from braid.ops import Linear, Norm, Ops, State, Tensor
@@ -57,7 +58,6 @@ class Decoder:
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
-        config.choice("hidden_act", ("silu",), "silu")
         hidden = config.integer("hidden_size")
         self.vocab_size, self.context_length = config.integer("vocab_size"), context_length(config)
         self.embedding_scale, self.residual_scale = embedding_scale, residual_scale
@@ -79,6 +79,10 @@ class Decoder:
     @property
     def states(self) -> list[State]:
         return [state for layer in self.layers for state in layer.mixer.states]
+
+    @property
+    def mixtures(self) -> list[MixtureOfExperts]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MixtureOfExperts)]
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
         """The logits of the batch's logit rows."""

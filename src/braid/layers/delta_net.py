@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
-from braid.layers.parts import linear, some_inputs
+from braid.layers.parts import linear, some_inputs, some_outputs
 from braid.ops import Conv, DeltaRule, Linear, Norm, Ops, State, Tensor
 from braid.parallel import RankLayout
 
@@ -44,6 +44,7 @@ class DeltaNet:
         )
         if value_heads % key_heads:
             raise BraidError(f"{config.source}: {value_heads} value heads cannot share {key_heads} key heads")
+        config.choice("hidden_act", ("silu",), "silu")  # the convolution's too
         tiled = config.flag("linear_tiled_value_heads", False)
         if tiled and layout.tensor_size > 1:
             raise BraidError(f"{config.source}: tiled value heads cannot be divided among ranks")
@@ -51,7 +52,7 @@ class DeltaNet:
         own = [layout.share(key_heads, "DeltaNet key heads", width // key_heads) for width in widths]
 
         self.projections = [
-            Linear(layer.weight.reorder(rows[mine]))
+            some_outputs(layer, rows[mine])
             for (layer, rows), mine in zip(_projections(weights, hidden, widths, key_heads), own, strict=True)
         ]
         taps = weights.take("conv1d.weight", sum(widths[:3]), 1, num_taps)

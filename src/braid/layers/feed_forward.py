@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
 from braid.layers.parts import linear, some_inputs, some_outputs
-from braid.ops import Linear, Mlp, Ops, Router, Tensor
+from braid.ops import Activation, Linear, Mlp, Ops, Router, Tensor
 from braid.parallel import RankLayout
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 def _mlp(weights: WeightStore, hidden: int, width: int, bias: bool = False) -> Mlp:
@@ -14,9 +22,10 @@ def _mlp(weights: WeightStore, hidden: int, width: int, bias: bool = False) -> M
     return Mlp(gate, up, linear(weights.scope("down_proj"), hidden, width, bias))
 
 
-def _share(mlp: Mlp, layout: RankLayout) -> Mlp:
+def _share(mlp: Mlp, config: Config, layout: RankLayout) -> Mlp:
     rows = layout.share(mlp.gate.weight.num_rows, "MLP rows")
-    return Mlp(some_outputs(mlp.gate, rows), some_outputs(mlp.up, rows), some_inputs(mlp.down, rows))
+    activation = _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
+    return Mlp(some_outputs(mlp.gate, rows), some_outputs(mlp.up, rows), some_inputs(mlp.down, rows), activation)
 
 
 def _experts(weights: WeightStore, count: int, hidden: int, width: int) -> Iterator[Mlp]:
@@ -39,7 +48,7 @@ def _experts(weights: WeightStore, count: int, hidden: int, width: int) -> Itera
 class DenseMlp:
     def __init__(self, weights: WeightStore, config: Config, layout: RankLayout) -> None:
         hidden, width = config.integer("hidden_size"), config.integer("intermediate_size")
-        self.mlp = _share(_mlp(weights, hidden, width, config.flag("mlp_bias", False)), layout)
+        self.mlp = _share(_mlp(weights, hidden, width, config.flag("mlp_bias", False)), config, layout)
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         return ops.all_reduce(ops.gated_mlp(x, self.mlp))
@@ -66,7 +75,8 @@ class MixtureOfExperts:
         if shared_width := config.integer("shared_expert_intermediate_size", 0, low=0):
             self.gates.append(linear(weights.scope("shared_expert_gate"), 1, hidden))
             experts.append(_mlp(weights.scope("shared_expert"), hidden, shared_width))
-        self.experts = [_share(mlp, layout) for mlp in experts]
+        self.experts = [_share(mlp, config, layout) for mlp in experts]
+        self.routed_weights = [layer.weight for mlp in self.experts[:count] for layer in (mlp.gate, mlp.up, mlp.down)]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         logits, *shared_logit = ops.linear(x, *self.gates)

@@ -9,6 +9,7 @@ from braid.ops import Linear, Norm
 
 def linear(weights: WeightStore, num_outputs: int, num_inputs: int, bias: bool = False, scale: float = 1.0) -> Linear:
     weight = weights.take("weight", num_outputs, num_inputs)
+    bias = bias or (weights.is_packed() and "bias" in weights)  # some packers give every layer one
     return Linear(weight, weights.take("bias", num_outputs) if bias else None, scale)
 
 

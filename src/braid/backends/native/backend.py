@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from braid.backends.native.cache import Cache, shape_of
+from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
@@ -14,28 +14,35 @@ from braid.sampling import Draw, Logprobs, Sample
 
 
 class NativeBackend:
-    def __init__(self, num_threads: int) -> None:
+    def __init__(self, num_threads: int, cache_type: str) -> None:
         instruction_set, self._kernels = load_kernels()
         assert self._kernels.PAGE_TOKENS == PAGE_TOKENS
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._workspace = self._kernels.Workspace(num_threads)
         self._parameters = Parameters(self._kernels, num_threads)
-        self._cache = Cache(self._kernels, [], [])
+        self._cache = Cache(self._kernels, cache_type)
 
     def weight_bytes(self, weight: Weight) -> int:
+        self._parameters.check_format(weight)
         return weight.num_bytes
 
+    def keep_mapped(self, weights: Sequence[Weight]) -> int:
+        viewable = [weight for weight in weights if weight.view]
+        self._parameters.mapped.update(viewable)
+        # Zeros and block scales are unpacked into memory, and take up to a sixteenth.
+        return sum(weight.num_bytes - weight.num_bytes // 16 * bool(weight.format.scale) for weight in viewable)
+
     def unit_bytes(self, state: State) -> int:
-        return int(shape_of(self._kernels, state).num_bytes())
+        return int(self._cache.shape_of(state).num_bytes())
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
-        self._cache = Cache(self._kernels, states, counts)
+        self._cache.allocate(states, counts)
 
     def discard(self, kind: Unit, unit: int) -> None:
         self._cache.pools[kind].discard(unit)
 
     def compile(self, forward: Forward[Any]) -> Callable[[Batch], Any]:
-        recorder = Recorder(self._kernels, self._parameters, self._cache.places)
+        recorder = Recorder(self._kernels, self._parameters, self._cache)
         program, result = recorder.finish(forward(recorder, Batch.empty()))
         self._parameters.read_weights()
         workspace = self._workspace

@@ -1,14 +1,15 @@
 """`Ops` that compute nothing: they write a forward pass down, and plan its buffers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from braid.backends.native.cache import Cache
 from braid.backends.native.parameters import Parameters
 from braid.batch import Batch
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router, State
+from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router
 
 
 @dataclass(eq=False)
@@ -19,7 +20,7 @@ class Value:
 
 
 class Recorder:
-    def __init__(self, kernels: Any, parameters: Parameters, cache: Mapping[State, tuple[Any, ...]]) -> None:
+    def __init__(self, kernels: Any, parameters: Parameters, cache: Cache) -> None:
         self._kernels, self._parameters, self._cache = kernels, parameters, cache
         self._calls: list[tuple[str, tuple[Any, ...]]] = []  # functions of csrc/kernels/ops.h, with their arguments
         self._angles: dict[Rope, Value] = {}
@@ -71,6 +72,8 @@ class Recorder:
         return self._record("norm", x, self._parameters.vector(norm.weight), norm.eps, width=x.width)
 
     def linear(self, x: Value, *layers: Linear) -> Sequence[Value]:
+        if len(layers) > 1 and any(layer.weight.groups() is not None for layer in layers):
+            return [self.linear(x, layer)[0] for layer in layers]  # each takes the input in its own order
         outs = tuple(Value(layer.weight.num_rows) for layer in layers)
         self._calls.append(("linear", (x, [self._parameters.linear(layer) for layer in layers], outs)))
         return outs
@@ -88,16 +91,18 @@ class Recorder:
         self, q: Value, k: Value, v: Value, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
     ) -> Value:
         width = q.width // state.key_width * state.value_width
-        return self._record(
-            "attention", q, k, v, *self._cache[state], scale, self._parameters.vector(sinks), width=width
-        )
+        scales = (state.key_scales, state.value_scales) if self._cache.type == "fp8" else (None, None)
+        vectors = map(self._parameters.vector, (sinks, *scales))
+        return self._record("attention", q, k, v, *self._cache.places[state], scale, *vectors, width=width)
 
     def causal_conv(self, x: Value, conv: Conv, batch: Batch) -> Value:
-        return self._record("causal_conv", x, *self._cache[conv], self._parameters.vector(conv.weight), width=x.width)
+        return self._record(
+            "causal_conv", x, *self._cache.places[conv], self._parameters.vector(conv.weight), width=x.width
+        )
 
     def delta_rule(self, q: Value, k: Value, v: Value, a: Value, b: Value, rule: DeltaRule, batch: Batch) -> Value:
         rates = map(self._parameters.vector, (rule.rates, rule.rate_biases))
-        return self._record("delta_rule", q, k, v, a, b, *self._cache[rule], *rates, rule.tiled, width=v.width)
+        return self._record("delta_rule", q, k, v, a, b, *self._cache.places[rule], *rates, rule.tiled, width=v.width)
 
     def route(self, logits: Value, router: Router, shared_logit: Value | None = None) -> Value:
         width = 2 * (router.top_k + (shared_logit is not None))

@@ -23,17 +23,20 @@ def _unit_shape(state: State) -> tuple[int, ...]:
 
 
 class ReferenceBackend:
-    def __init__(self, device: str, num_threads: int) -> None:
+    def __init__(self, device: str, num_threads: int, cache_type: str = "auto") -> None:
         try:
             torch.empty(1, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise BraidError(f"the device {device} is not usable: {str(error).splitlines()[0]}") from None
         self.description = f"reference ({device})"
-        self.ops = ReferenceOps(torch.device(device))
+        self.ops = ReferenceOps(torch.device(device), cache_type)
         self._num_threads = num_threads
 
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.num_rows * weight.num_columns
+
+    def keep_mapped(self, weights: Sequence[Weight]) -> int:
+        return 0
 
     def unit_bytes(self, state: State) -> int:
         return 4 * math.prod(_unit_shape(state))

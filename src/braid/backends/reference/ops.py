@@ -9,10 +9,16 @@ from braid.batch import PAGE_TOKENS, Batch, Ints
 from braid.checkpoint import Weight
 from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router, State
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+
 
 class ReferenceOps:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, cache_type: str) -> None:
+        self.device, self._cache_type = device, cache_type
         self.cache: dict[State, Tensor] = {}  # the first axis counts pages or slots
         self._weights: dict[Weight, Tensor] = {}
 
@@ -33,6 +39,17 @@ class ReferenceOps:
                 current = step(current, row)
                 if batch.row_slots[row] >= 0:
                     slots[batch.row_slots[row]] = current
+
+    def _as_cached(self, x: Tensor, num_heads: int, scales: Weight | None) -> Tensor:
+        """[rows, heads, width], rounded as the cache's type demands, though still in float32."""
+        heads: Tensor = x.unflatten(1, (num_heads, -1))
+        if self._cache_type == "fp8":
+            scale = self._floats(scales)[:, None] if scales else 1.0
+            return (heads / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+        if self._cache_type == "int8":
+            peaks = heads.abs().amax(-1, keepdim=True).clamp(2**-14, 65504).half().float()
+            return (127 * (heads / peaks).clamp(-1, 1)).round() / 127 * peaks
+        return heads
 
     def embed(self, table: Weight, batch: Batch, scale: float) -> Tensor:
         return self._floats(table)[self._indices(batch.token_ids)] * scale
@@ -63,7 +80,7 @@ class ReferenceOps:
 
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         gate, up = self.linear(x, mlp.gate, mlp.up)
-        return self.linear(functional.silu(gate) * up, mlp.down)[0]
+        return self.linear(_ACTIVATIONS[mlp.activation](gate) * up, mlp.down)[0]
 
     def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor:
         pairs = len(rope.frequencies)
@@ -77,7 +94,11 @@ class ReferenceOps:
     ) -> Tensor:
         cache, tables = self.cache[state].flatten(0, 1), batch.window_pages if state.window else batch.pages
         q = q.unflatten(1, (state.num_heads, -1, state.key_width))  # [rows, KV heads, group, width]
-        new = torch.cat([k.unflatten(1, (state.num_heads, -1)), v.unflatten(1, (state.num_heads, -1))], dim=-1)
+        k, v = (
+            self._as_cached(k, state.num_heads, state.key_scales),
+            self._as_cached(v, state.num_heads, state.value_scales),
+        )
+        new = torch.cat([k, v], dim=-1)
         sink = self._floats(sinks).view(*q.shape[1:3], 1, 1) if sinks else q.new_tensor(-torch.inf)
         out = q.new_empty(*q.shape[:-1], state.value_width)
         for (begin, end), table in zip(pairwise(batch.row_starts), batch.page_starts, strict=False):

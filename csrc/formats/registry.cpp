@@ -1,0 +1,17 @@
+// Every format. A struct that is listed here gets all of its kernels.
+#include "formats/codebooks.h"
+#include "formats/k_blocks.h"
+#include "formats/scaled.h"
+#include "kernels/format_kernels.h"
+
+namespace braid {
+
+std::span<const FormatKernels> all_formats() {
+  using namespace formats;
+  return kKernelsOf<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, MXFP4,       //
+                    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, TQ1_0, TQ2_0,                            //
+                    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS,  //
+                    Int<2>, Int<3>, Int<4>, Int<8>, FP4, FP8>;
+}
+
+}  // namespace braid

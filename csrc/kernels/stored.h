@@ -1,0 +1,40 @@
+// Rows of a matrix as a file has them: braid.checkpoint.formats.Parts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace braid {
+
+// A two-dimensional array with any strides, which count bytes.
+struct Table {
+  const uint8_t* data = nullptr;
+  size_t rows = 0, columns = 0, item_bytes = 0, row_stride = 0, column_stride = 0;
+
+  const uint8_t* at(size_t row, size_t column) const { return data + row * row_stride + column * column_stride; }
+  bool has(size_t num_rows, size_t num_columns, size_t size) const {
+    return rows == num_rows && columns == num_columns && item_bytes == size;
+  }
+  void will_need() const;
+};
+
+enum class Packing { kBytes, kWords, kAwq, kSigned };
+
+struct Stored {
+  Packing packing;
+  Table blocks, scales, zeros;
+  std::shared_ptr<void> owner;
+
+  size_t rows() const { return packing == Packing::kAwq ? 8 * blocks.rows : blocks.rows; }
+  bool has_rows_of(size_t num_bytes) const;
+
+  // A row's blocks in one piece, in `spare` unless they lie so already.
+  const uint8_t* row(size_t index, std::span<uint8_t> spare) const;
+};
+
+// Code i of `to` becomes code order[i] of `from`. Both are bit streams.
+void reorder_codes(const uint8_t* from, std::span<const int> order, int bits, uint8_t* to);
+
+}  // namespace braid
