@@ -59,7 +59,7 @@ struct Program {
   std::vector<Op> ops;
 };
 
-void replay(const Program& program, Workspace& work, const std::array<Ints, 9>& fields) {
+void replay(const Program& program, Workspace& work, const std::array<Ints, 14>& fields) {
   const Batch batch = std::apply([](const auto&... field) { return Batch{view(field)...}; }, fields);
   batch.check();
   for (const Op& op : program.ops) op.run(work, batch);
@@ -125,6 +125,7 @@ std::vector<std::string> supported_instruction_sets() {
 BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("STRIP_TOKENS") = kStrip;
   m.attr("FORMATS") = list_formats();
   m.def("supported_instruction_sets", supported_instruction_sets);
   m.def("measure_read_bandwidth", measure_read_bandwidth, WithoutGil());
@@ -158,15 +159,23 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   nb::class_<Router>(m, "Router").def(nb::init<int, bool, bool, std::vector<float>, int, int, float>());
   nb::class_<Units>(m, "Units").def(nb::init<int, size_t>()).def("discard", &Units::discard);
   nb::class_<KVShape>(m, "KVShape")
-      .def(nb::init<int, int, int, int, CacheType>())
+      .def(nb::init<int, int, int, int, int, CacheType>())
       .def("num_bytes", &KVShape::num_bytes);
-  nb::class_<ConvShape>(m, "ConvShape").def(nb::init<int, int>()).def("num_bytes", &ConvShape::num_bytes);
-  nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int>()).def("num_bytes", &DeltaShape::num_bytes);
+  nb::class_<ConvShape>(m, "ConvShape").def(nb::init<int, int, int>()).def("num_bytes", &ConvShape::num_bytes);
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<int, int, int, int, int>())
+      .def("num_bytes", &DeltaShape::num_bytes);
+  nb::class_<HiddenShape>(m, "HiddenShape")
+      .def(nb::init<int, int>())
+      .def("num_bytes", &HiddenShape::num_bytes)
+      .def("row_bytes", &HiddenShape::row_bytes);
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>()).def("replay", replay, WithoutGil());
 
   m.def("embed", embed);
   m.def("take_logit_rows", take_logit_rows);
+  m.def("concat", concat);
+  m.def("spread", spread);
   m.def("add", add);
   m.def("sigmoid_gate", sigmoid_gate);
   m.def("silu_gate", silu_gate);
@@ -174,11 +183,14 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   m.def("rope_angles", rope_angles);
   m.def("rope", rope);
   m.def("linear", linear);
+  m.def("draft_logits", draft_logits);
   m.def("gated_mlp", gated_mlp);
   m.def("route", route, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   m.def("experts", experts);
   m.def("attention", attention);
   m.def("causal_conv", causal_conv);
   m.def("delta_rule", delta_rule);
+  m.def("save_hidden", save_hidden);
+  m.def("load_hidden", load_hidden);
   m.def("sample", sample_rows);
 }

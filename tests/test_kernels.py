@@ -7,7 +7,7 @@ from ml_dtypes import float8_e4m3fn
 from single_ops import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
 
 from braid.backends import create_backend
-from braid.batch import Batch
+from braid.batch import Batch, CacheSpec
 from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -109,7 +109,10 @@ def test_norm_and_rope_by_head(width, rng):
 
 def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_type="auto"):
     """Feeds one sequence to function(ops, batch, *tensors) in chunks, through scattered pages and changing slots."""
-    backend, tables = create_backend(backend_name, "cpu", num_threads, cache_type), [floats(each) for each in inputs]
+    backend, tables = (
+        create_backend(backend_name, "cpu", num_threads, CacheSpec(cache_type)),
+        [floats(each) for each in inputs],
+    )
     pages = np.random.default_rng(1).permutation(40).tolist()
     backend.allocate(states, [len(pages)] * 3)
     forward = backend.compile(
@@ -118,7 +121,7 @@ def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_ty
     results, source = [], -1
     for number, rows in enumerate(np.split(np.arange(len(inputs[0])), chunks)):
         slots = [9 if row % 7 == 3 else -1 for row in rows[:-1]] + [number // 2]
-        batch = Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], [], pages, [source], slots)
+        batch = Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], [], pages, [source], slots, [0], [0])
         results.append(as_array(forward(batch)))
         source = slots[-1]
     return np.concatenate(results)

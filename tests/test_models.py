@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from braid import LLM
-from braid.backends.reference import ReferenceBackend
+from braid.backends import create_backend
 from braid.batch import Batch
 from braid.checkpoint import open_checkpoint
 from braid.models import build_model
@@ -86,12 +86,15 @@ def test_two_ranks_sum_to_one_model(saved, name):
             barrier.wait()
             return total
 
-        decoder, backend = build_model(open_checkpoint(folder), RankLayout(rank, 2)), ReferenceBackend("cpu", 1)
+        decoder, backend = (
+            build_model(open_checkpoint(folder), RankLayout(rank, 2)),
+            create_backend("reference", "cpu", 1),
+        )
         backend.ops.all_reduce = all_reduce
         backend.allocate(decoder.states, [1, 1, 1])
         rows = list(range(20))
         return decoder(
-            backend.ops, Batch.of(TOKENS[:20], rows, [0, 20], [0], [0, 1], rows, [0], [-1], [-1] * 20)
+            backend.ops, Batch.of(TOKENS[:20], rows, [0, 20], [0], [0, 1], rows, [0], [-1], [-1] * 20, [0], [0])
         ).numpy()
 
     with ThreadPoolExecutor(2) as pool:

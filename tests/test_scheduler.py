@@ -10,6 +10,8 @@ from braid import SamplingParams
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import CacheManager, Footprint
 from braid.engine import Engine, Limits, Sequence
+from braid.engine.draft_length import DraftLength
+from braid.engine.drafter import Drafter
 from braid.sampling import Logprobs, Sample
 
 MAX_LENGTH = 6 * PAGE_TOKENS
@@ -58,14 +60,17 @@ class Echo:
             )
             first = max(start + 1 - self.footprint.window, 0)
             assert all(each[first:] == history[first:] for each in windowed)
-            if self.footprint.slot_bytes:
-                source = batch.source_slots[number]
-                assert (self.units[Unit.SLOT, source] if source >= 0 else []) == history[:start]
+            if self.footprint.slot_bytes:  # a slot is [tokens in its state, *its log]
+                source, sure = batch.source_slots[number], rows[1] - 1 - batch.num_drafts[number]
+                state, *log = self.units[Unit.SLOT, source] if source >= 0 else [[]]
+                assert state + log[: batch.num_replayed[number]] == history[:start]
                 assert source < 0 or source not in {*batch.row_slots[: rows[0]], *batch.row_slots[rows[1] :]}
             for row in range(*rows):
                 histories[row] = history[: batch.positions[row] + 1]
                 if self.footprint.slot_bytes and batch.row_slots[row] >= 0:
-                    self.units[Unit.SLOT, batch.row_slots[row]] = histories[row]
+                    self.units[Unit.SLOT, batch.row_slots[row]] = [histories[row]]
+                if self.footprint.slot_bytes and row > sure:
+                    self.units[Unit.SLOT, batch.row_slots[sure]].append(histories[row][-1])
         assert sum(self.footprint.unit_bytes[kind] for kind, _ in self.units) <= self.budget
         tokens = [next_token(histories[row]) for row in batch.logit_rows]
         return [
@@ -74,8 +79,19 @@ class Echo:
         ]
 
 
-def engine_of(footprint, budget, limits, caching=True):
-    return Engine(Echo(footprint, budget, limits), CacheManager(footprint, budget, caching), limits)
+class Guesser(Drafter):
+    """Right three times in four."""
+
+    def propose(self, chunks):
+        for chunk in chunks:
+            for _ in range(chunk.max_drafts):
+                history = chunk.sequence.token_ids + chunk.drafts
+                chunk.drafts.append(next_token(history) + (hash((*history, 7)) % 4 == 0))
+
+
+def engine_of(footprint, budget, limits, caching=True, num_drafts=0):
+    cache = CacheManager(footprint, budget, caching)
+    return Engine(Echo(footprint, budget, limits), cache, limits, Guesser(), DraftLength(num_drafts))
 
 
 def sequence_of(prompt, **params):
@@ -96,11 +112,16 @@ events = st.one_of(
 @pytest.mark.parametrize("footprint", FOOTPRINTS)
 @settings(max_examples=150)
 @given(
-    st.lists(events, min_size=10, max_size=40), st.integers(0, 80), st.integers(1, 5), st.integers(1, 90), st.booleans()
+    st.lists(events, min_size=10, max_size=40),
+    st.integers(0, 80),
+    st.integers(1, 5),
+    st.integers(1, 90),
+    st.booleans(),
+    st.integers(0, 5),
 )
-def test_replies_are_right_and_nothing_leaks(footprint, events, spare, num_sequences, num_tokens, caching):
+def test_replies_are_right_and_nothing_leaks(footprint, events, spare, num_sequences, num_tokens, caching, num_drafts):
     limits = Limits(num_sequences, num_tokens, num_sequences + 6)
-    engine = engine_of(footprint, footprint.least_budget(MAX_LENGTH, num_tokens) + spare, limits, caching)
+    engine = engine_of(footprint, footprint.least_budget(MAX_LENGTH, num_tokens) + spare, limits, caching, num_drafts)
     cache, sequences = engine.cache, []
 
     def step():

@@ -40,7 +40,7 @@ def test_gguf_vocabularies_give_llama_cpps_ids(shared, name, tmp_path):
     assert tokenizer.encode("") == ([1] if name == "llama-spm" else [])
 
 
-def test_gguf_metadata_gives_the_original_tokenizer(folder, tmp_path):
+def test_e17_gguf_metadata_gives_the_original_tokenizer(folder, tmp_path):
     def edit(writer, tensors):
         keys = writer.kv_data[0]
         keys["tokenizer.ggml.tokens"].value[259], keys["tokenizer.ggml.token_type"].value[259] = "<think>", 4

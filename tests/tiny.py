@@ -206,11 +206,15 @@ def to_gguf(folder, path, kind="F32", edit=lambda writer, tensors: None, **write
     for name, weight in tensors.items():
         stored = gguf.GGMLQuantizationType[kind if weight.ndim > 1 and "gate_inp" not in name else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weight), stored), raw_dtype=stored)
+    finish_gguf(writer)
+    return path
+
+
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def random_tokens(count, seed=0):

@@ -14,7 +14,7 @@ constexpr int kTileQueries = 48;
 // Queries of one sequence that read the same KV head. They are numbered token by token, then by query head.
 struct Tile {
   const int32_t* pages;
-  int first_row, first_position;  // the sequence's in this batch
+  int first_row, first_position;  // of the sequence's queries
   int kv_head, first_query, num_queries;
   int begin, end;  // the positions that any of them sees
 
@@ -96,15 +96,24 @@ struct Attention {
     });
   }
 
+  // Also checks the pages.
   std::vector<Tile> cut_tiles(const Batch& batch) const {
     std::vector<Tile> tiles;
-    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
-      const int row = batch.row_starts[sequence], num_queries = (batch.row_starts[sequence + 1] - row) * group;
+    for (int sequence = 0, row = 0, next = 0; sequence < batch.num_sequences(); ++sequence, row = next) {
+      const int begin = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
+      while (next < q->rows() && batch.token_of(*q, next) < end) ++next;
+      const int first_token = end - (next - row), num_queries = (next - row) * group;
+      require(first_token >= begin && batch.positions[begin] >= cache.first_position, "attention: a row has no place");
+      for (int at = row; at < next; ++at)
+        require(batch.token_of(*q, at) == first_token + at - row,
+                "attention: logit rows are the last of their sequence");
+      const int position = batch.positions[end - 1] + 1 - (next - row);
+      cache.check(batch, sequence,
+                  std::min(batch.positions[begin], num_queries ? cache.first_visible(position) : position));
       for (int head = 0; head < cache.num_heads; ++head)
         for (int first = 0; first < num_queries; first += kTileQueries) {
-          Tile& tile =
-              tiles.emplace_back(Tile{&cache.tables(batch)[batch.page_starts[sequence]], row, batch.positions[row],
-                                      head, first, std::min(kTileQueries, num_queries - first)});
+          Tile& tile = tiles.emplace_back(Tile{&cache.tables(batch)[batch.page_starts[sequence]], row, position, head,
+                                               first, std::min(kTileQueries, num_queries - first)});
           tile.begin = cache.first_visible(position_of(tile, 0));
           tile.end = position_of(tile, tile.num_queries - 1) + 1;
         }
@@ -231,11 +240,11 @@ struct Attention {
 
   void operator()(Workspace& work, const Batch& batch) const {
     const int rows = batch.num_rows();
-    require(q->rows() == rows && k->rows() == rows && v->rows() == rows, "attention: each token has a row");
-    cache.check(batch);
-    out->resize(rows);
-    write_cache(work, batch);
+    require(k->rows() == rows && v->rows() == rows, "attention: each token has a key and a value");
+    batch.check_rows(*q);
     const std::vector<Tile> tiles = cut_tiles(batch);
+    out->resize(q->rows());
+    write_cache(work, batch);
     const bool divisible = std::ranges::any_of(tiles, [](const Tile& tile) { return tile.num_spans() > 1; });
     if (divisible && int(tiles.size()) < 8 * work.pool.size()) return run_by_span(work, tiles);
     run_by_tile(work, tiles);

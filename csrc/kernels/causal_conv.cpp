@@ -18,6 +18,8 @@ struct CausalConv {
     alignas(64) float old[ConvShape::kMaxTaps - 1][kChannelsPerTask];  // copied, since its slot may be written below
     const float* inputs[ConvShape::kMaxTaps];                          // oldest first
     const float* source = state.in(batch.source_slots[sequence]);
+    const int sure = SlotPart::last_sure_row(batch, sequence);
+    if (source) source += batch.num_replayed[sequence] * stride;
     for (int age = 0; age < num_old; ++age) {
       source ? std::copy_n(source + age * stride + first, count, old[age]) : std::fill_n(old[age], count, 0.0f);
       inputs[age] = old[age];
@@ -31,6 +33,9 @@ struct CausalConv {
           sum = fma(load(&taps[tap * stride + first + at]), load(inputs[tap] + at), sum);
         store(to + at, silu(sum));
       }
+      if (row > sure)
+        std::copy_n(inputs[num_old], count,
+                    state.in(batch.row_slots[sure]) + (num_old + row - sure - 1) * stride + first);
       std::copy_n(inputs + 1, num_old, inputs);
       if (float* saved = state.in(batch.row_slots[row]))
         for (int age = 0; age < num_old; ++age) std::copy_n(inputs[age], count, saved + age * stride + first);
@@ -58,7 +63,7 @@ Op causal_conv(TensorPtr x, ConvShape shape, std::shared_ptr<Units> slots, size_
           "causal_conv: the shapes differ");
   std::vector<float> taps(shape.taps * shape.stride());
   for (size_t at = 0; at < weight.size(); ++at) taps[at % shape.taps * shape.stride() + at / shape.taps] = weight[at];
-  return {CausalConv{x, shape, SlotPart(slots, offset, shape.num_bytes()), std::move(taps), out}};
+  return {CausalConv{x, shape, SlotPart(slots, offset, shape.num_bytes(), shape.max_drafts), std::move(taps), out}};
 }
 
 }  // namespace braid

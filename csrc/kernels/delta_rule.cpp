@@ -17,9 +17,9 @@ struct Token {
 float inverse_length(const float* vector, int width) { return 1 / std::sqrt(sum_of_squares(vector, width) + 1e-6f); }
 
 // Moves one block of columns from `before` to `after`, which may be the same memory, and writes its outputs.
-// `upcoming` is the block that is needed next, if it may be far away.
+// `upcoming` is the block that is needed next, if it may be far away. `log`, if not null, takes the change.
 void advance(const Token& token, int key_width, int first, int count, const float* before, float* after, float* out,
-             const float* upcoming) {
+             const float* upcoming, float* log) {
   F32 recalled[2][kVectors] = {}, change[kVectors], read[kVectors] = {};  // two sets of sums hide the latency
   const auto recall = [&](int row, F32* sums) BRAID_LAMBDA {
     BRAID_UNROLL
@@ -33,6 +33,7 @@ void advance(const Token& token, int key_width, int first, int count, const floa
     const F32 value = load_upto(token.v + first + v * kLanes, count - v * kLanes);
     change[v] =
         (value - (recalled[0][v] + recalled[1][v]) * (token.decay * token.k_scale)) * (token.beta * token.k_scale);
+    if (log) store(log + v * kLanes, change[v]);
   }
   const F32 decay = splat(token.decay);
   for (int row = 0; row < key_width; ++row) {
@@ -48,6 +49,18 @@ void advance(const Token& token, int key_width, int first, int count, const floa
   }
   BRAID_UNROLL
   for (int v = 0; v < kVectors; ++v) store_upto(out + first + v * kLanes, count - v * kLanes, read[v] * token.q_scale);
+}
+
+// Does to a block what `advance` did when it wrote this log. The decay follows the key.
+void replay(const float* change, const float* key, int key_width, const float* before, float* after) {
+  F32 changes[kVectors];
+  std::memcpy(changes, change, sizeof changes);
+  const F32 decay = splat(key[key_width]);
+  for (int row = 0; row < key_width; ++row) {
+    BRAID_UNROLL
+    for (int v = 0, at = row * kColumns; v < kVectors; ++v, at += kLanes)
+      store(after + at, fma(splat(key[row]), changes[v], load(before + at) * decay));
+  }
 }
 
 struct DeltaRule {
@@ -76,19 +89,32 @@ struct DeltaRule {
   void run(const Batch& batch, int sequence, int head, Token* tokens, float* spare) const {
     const int begin = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
     for (int row = begin; row < end; ++row) tokens[row - begin] = token(row, head);
+    const int sure = SlotPart::last_sure_row(batch, sequence), source = batch.source_slots[sequence];
+    const size_t key_offset = shape.num_blocks() * kColumns;
+    const auto update = [&](int slot, int draft) {
+      return state.in(slot) + shape.log_start(head) + draft * shape.update_floats();
+    };
     for (int block = 0; block < shape.num_blocks(); ++block) {
       const size_t offset = (head * shape.num_blocks() + block) * shape.block_floats();
-      const int first = block * kColumns, source = batch.source_slots[sequence];
+      const int first = block * kColumns;
       if (source < 0) std::fill_n(spare, shape.block_floats(), 0.0f);
       const float* before = source < 0 ? spare : state.in(source) + offset;
       for (int row = begin, saved = begin - 1; row < end; ++row) {
         if (saved < row)
           for (saved = row; saved < end && batch.row_slots[saved] < 0;) ++saved;
         float* after = saved < end ? state.in(batch.row_slots[saved]) + offset : spare;
+        const float* upcoming = row == begin ? before + shape.block_floats() : after;
+        for (int draft = 0; row == begin && draft < batch.num_replayed[sequence]; ++draft, before = after)
+          replay(update(source, draft) + first, update(source, draft) + key_offset, shape.key_width, before, after);
         advance(tokens[row - begin], shape.key_width, first, shape.value_width - first, before, after,
-                out->row(row) + head * shape.value_width, row == begin ? before + shape.block_floats() : after);
+                out->row(row) + head * shape.value_width, upcoming,
+                row > sure ? update(batch.row_slots[sure], row - sure - 1) + first : nullptr);
         before = after;
       }
+    }
+    for (int row = sure + 1; row < end; ++row) {  // only now, since every block has needed the keys of the last log
+      const Token& draft = tokens[row - begin];
+      *std::copy_n(draft.k, shape.key_width, update(batch.row_slots[sure], row - sure - 1) + key_offset) = draft.decay;
     }
   }
 
@@ -117,7 +143,8 @@ Op delta_rule(TensorPtr q, TensorPtr k, TensorPtr v, TensorPtr a, TensorPtr b, D
               v->width() == heads * shape.value_width && out->width() == v->width() && a->width() == heads &&
               b->width() == heads && int(rates.size()) == heads && int(rate_biases.size()) == heads,
           "delta_rule: the shapes differ");
-  return {DeltaRule{q, k, v, a, b, shape, SlotPart(slots, offset, shape.num_bytes()), rates, rate_biases, tiled, out}};
+  return {DeltaRule{q, k, v, a, b, shape, SlotPart(slots, offset, shape.num_bytes(), shape.max_drafts), rates,
+                    rate_biases, tiled, out}};
 }
 
 }  // namespace braid

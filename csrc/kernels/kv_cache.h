@@ -41,13 +41,19 @@ enum class CacheType { kF16, kFp8, kInt8 };
 struct KVShape {
   int num_heads, key_width, value_width, value_stride;
   int window;  // the keys that a query sees, its own included; 0 for all
+  int first_position;
   CacheType type;
 
-  KVShape(int num_heads, int key_width, int value_width, int window, CacheType type)
-      : num_heads(num_heads), key_width(key_width), value_width(value_width), window(window), type(type) {
+  KVShape(int num_heads, int key_width, int value_width, int window, int first_position, CacheType type)
+      : num_heads(num_heads),
+        key_width(key_width),
+        value_width(value_width),
+        window(window),
+        first_position(first_position),
+        type(type) {
     for (const int size : {num_heads, key_width, value_width})
       require(size > 0 && size <= 4096, "the number and the width of attention heads are 1 to 4096");
-    require(window >= 0, "a window is not negative");
+    require(window >= 0 && first_position >= 0, "a window and a first position are not negative");
     value_stride = round_up(value_width, kLanes);
   }
   size_t head_bytes() const {
@@ -57,7 +63,7 @@ struct KVShape {
                                                     : numbers + 2 * sizeof(Half));
   }
   size_t num_bytes() const { return num_heads * head_bytes(); }
-  int first_visible(int position) const { return window ? std::max(position + 1 - window, 0) : 0; }
+  int first_visible(int position) const { return std::max(window ? position + 1 - window : 0, first_position); }
 };
 
 template <class Cache>
@@ -74,14 +80,13 @@ class KVLayer : public KVShape {
   // The page tables of the pool that this layer is in.
   std::span<const int32_t> tables(const Batch& batch) const { return window ? batch.window_pages : batch.pages; }
 
-  void check(const Batch& batch) const {
+  // That a sequence has the pages from this position on.
+  void check(const Batch& batch, int sequence, int position) const {
     require(tables(batch).size() == batch.pages.size(), "a window layer needs the batch's window pages");
-    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
-      const int32_t* table = &tables(batch)[batch.page_starts[sequence]];
-      const int last = batch.positions[batch.row_starts[sequence + 1] - 1] / kPageTokens;
-      for (int at = first_visible(batch.positions[batch.row_starts[sequence]]) / kPageTokens; at <= last; ++at)
-        require(table[at] >= 0 && table[at] < pages_->count(), "a page is outside the cache");
-    }
+    const int32_t* table = &tables(batch)[batch.page_starts[sequence]];
+    const int last = batch.positions[batch.row_starts[sequence + 1] - 1] / kPageTokens;
+    for (int at = position / kPageTokens; at <= last; ++at)
+      require(table[at] >= 0 && table[at] < pages_->count(), "a page is outside the cache");
   }
 
   Item* keys(int page, int head) const {

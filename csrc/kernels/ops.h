@@ -14,6 +14,8 @@ namespace braid {
 // rows.cpp
 Op embed(MatrixPtr table, float scale, TensorPtr out);
 Op take_logit_rows(TensorPtr x, TensorPtr out);
+Op concat(std::vector<TensorPtr> parts, TensorPtr out);
+Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out);
 Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out);
 Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
 Op silu_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
@@ -32,6 +34,7 @@ struct Linear {
 };
 
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs);
+Op draft_logits(TensorPtr x, Linear head, TensorPtr out);
 
 // experts.cpp. A routing row is [k expert numbers | k weights].
 enum class Activation { kSilu, kGelu, kGeluTanh };
@@ -64,5 +67,21 @@ Op causal_conv(TensorPtr x, ConvShape shape, std::shared_ptr<Units> slots, size_
 Op delta_rule(TensorPtr q, TensorPtr k, TensorPtr v, TensorPtr a, TensorPtr b, DeltaShape shape,
               std::shared_ptr<Units> slots, size_t offset, std::vector<float> rates, std::vector<float> rate_biases,
               bool tiled, TensorPtr out);
+
+// hidden.cpp. A page holds the hidden states of its last `depth` tokens. A unit of `rows` holds one.
+struct HiddenShape {
+  int width, depth;
+
+  HiddenShape(int width, int depth) : width(width), depth(depth) {
+    require(width > 0 && width <= 1 << 24 && depth > 0 && depth <= kPageTokens, "a hidden state's shape is invalid");
+  }
+  size_t row_bytes() const { return round_up(width, 8) * sizeof(float); }
+  size_t num_bytes() const { return depth * row_bytes(); }
+};
+
+Op save_hidden(TensorPtr x, HiddenShape shape, std::shared_ptr<Units> pages, size_t offset,
+               std::shared_ptr<Units> rows);
+Op load_hidden(HiddenShape shape, std::shared_ptr<Units> pages, size_t offset, std::shared_ptr<Units> rows, int shift,
+               TensorPtr out);
 
 }  // namespace braid

@@ -1,4 +1,7 @@
 // The state of recurrent layers: float32, in slots that each hold all layers of one sequence at one position.
+//
+// A sequence's drafts run on from its last sure row without changing that row's slot. They leave a log there, from
+// which the next step replays those that were accepted.
 #pragma once
 
 #include "runtime/step.h"
@@ -8,52 +11,82 @@ namespace braid {
 // One layer's part of every slot.
 class SlotPart {
  public:
-  SlotPart(std::shared_ptr<Units> slots, size_t offset, size_t size) : slots_(std::move(slots)), offset_(offset) {
+  SlotPart(std::shared_ptr<Units> slots, size_t offset, size_t size, int max_drafts)
+      : slots_(std::move(slots)), offset_(offset), max_drafts_(max_drafts) {
     slots_->check_part(offset, size);
   }
 
   // Null for slot -1.
   float* in(int slot) const { return slot < 0 ? nullptr : reinterpret_cast<float*>(slots_->at(slot) + offset_); }
 
+  // The row whose slot takes a sequence's log.
+  static int last_sure_row(const Batch& batch, int sequence) {
+    return batch.row_starts[sequence + 1] - 1 - batch.num_drafts[sequence];
+  }
+
   void check(const Batch& batch) const {
+    for (const auto& counts : {batch.num_replayed, batch.num_drafts}) {
+      require(int(counts.size()) == batch.num_sequences(), "a recurrent layer needs the batch's draft counts");
+      for (const int count : counts) require(count >= 0 && count <= max_drafts_, "a log is too long");
+    }
     require(batch.row_slots.size() == batch.token_ids.size() && int(batch.source_slots.size()) == batch.num_sequences(),
             "a recurrent layer needs the batch's slots");
     for (const auto& slots : {batch.source_slots, batch.row_slots})
       for (const int slot : slots) require(slot >= -1 && slot < slots_->count(), "a slot is outside the cache");
+    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
+      const int sure = last_sure_row(batch, sequence);
+      require(sure >= batch.row_starts[sequence] && (!batch.num_drafts[sequence] || batch.row_slots[sure] >= 0) &&
+                  (!batch.num_replayed[sequence] || batch.source_slots[sequence] >= 0),
+              "a log needs a slot");
+    }
   }
 
  private:
   std::shared_ptr<Units> slots_;
   size_t offset_;
+  int max_drafts_;
 };
 
-// A slot holds the last inputs, oldest first: [taps - 1][channels rounded up to 32].
+inline constexpr int kMaxDrafts = 32;
+
+// A slot holds the last inputs, oldest first, and then the drafts': [taps - 1 + max_drafts][channels rounded up to 32].
 struct ConvShape {
   static constexpr int kMaxTaps = 8;
-  int channels, taps;
+  int channels, taps, max_drafts;
 
-  ConvShape(int channels, int taps) : channels(channels), taps(taps) {
+  ConvShape(int channels, int taps, int max_drafts) : channels(channels), taps(taps), max_drafts(max_drafts) {
+    require(max_drafts >= 0 && max_drafts <= kMaxDrafts, "there are too many drafts");
     require(channels > 0 && channels <= 1 << 24 && taps > 1 && taps <= kMaxTaps, "a convolution has 2 to 8 taps");
   }
   size_t stride() const { return round_up(channels, 32); }
-  size_t num_bytes() const { return (taps - 1) * stride() * sizeof(float); }
+  size_t num_bytes() const { return (taps - 1 + max_drafts) * stride() * sizeof(float); }
 };
 
 // A slot holds each value head's matrix in blocks of columns, which are independent of one another and fit the
-// first-level cache: [value heads][blocks][key_width][kColumns].
+// first-level cache: [value heads][blocks][key_width][kColumns]. The log follows, with each draft's update:
+// [value heads][max_drafts] of | change [blocks][kColumns] | k | decay |.
 struct DeltaShape {
   static constexpr int kColumns = 4 * kLanes, kMaxKeyWidth = 512;
-  int key_heads, value_heads, key_width, value_width;
+  int key_heads, value_heads, key_width, value_width, max_drafts;
 
-  DeltaShape(int key_heads, int value_heads, int key_width, int value_width)
-      : key_heads(key_heads), value_heads(value_heads), key_width(key_width), value_width(value_width) {
+  DeltaShape(int key_heads, int value_heads, int key_width, int value_width, int max_drafts)
+      : key_heads(key_heads),
+        value_heads(value_heads),
+        key_width(key_width),
+        value_width(value_width),
+        max_drafts(max_drafts) {
+    require(max_drafts >= 0 && max_drafts <= kMaxDrafts, "there are too many drafts");
     for (const int size : {key_heads, value_heads, key_width, value_width})
       require(size > 0 && size <= kMaxKeyWidth, "the number and the width of DeltaNet heads are 1 to 512");
     require(value_heads % key_heads == 0, "value heads share key heads evenly");
   }
   int num_blocks() const { return ceil_div(value_width, kColumns); }
   size_t block_floats() const { return size_t(key_width) * kColumns; }
-  size_t num_bytes() const { return value_heads * num_blocks() * block_floats() * sizeof(float); }
+  size_t update_floats() const { return num_blocks() * kColumns + round_up(key_width + 1, 16); }
+  size_t log_start(int head) const {
+    return value_heads * num_blocks() * block_floats() + head * max_drafts * update_floats();
+  }
+  size_t num_bytes() const { return log_start(value_heads) * sizeof(float); }
 };
 
 }  // namespace braid

@@ -28,6 +28,33 @@ Op take_logit_rows(TensorPtr x, TensorPtr out) {
   }};
 }
 
+Op concat(std::vector<TensorPtr> parts, TensorPtr out) {
+  int64_t width = 0;
+  for (const TensorPtr& part : parts) width += part->width();
+  require(out->width() == width, "concat: the widths do not add up");
+  return {[=](Workspace& work, const Batch&) {
+    for (const TensorPtr& part : parts) require(part->rows() == parts[0]->rows(), "concat: the row counts differ");
+    out->resize(parts[0]->rows());
+    work.for_rows(out->rows(), out->width(), [&](int row) {
+      float* to = out->row(row);
+      for (const TensorPtr& part : parts) to = std::copy_n(part->row(row), part->width(), to);
+    });
+  }};
+}
+
+Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out) {
+  require(int(columns.size()) == x->width() &&
+              std::ranges::all_of(columns, [&](int each) { return each >= 0 && each < out->width(); }),
+          "spread: each column has a place");
+  return {[=](Workspace& work, const Batch&) {
+    out->resize(x->rows());
+    work.for_rows(out->rows(), out->width(), [&](int row) {
+      std::fill_n(out->row(row), out->width(), -kInfinity);
+      for (int at = 0; at < x->width(); ++at) out->row(row)[columns[at]] = x->row(row)[at];
+    });
+  }};
+}
+
 template <class Combine>
 static Op elementwise(TensorPtr x, TensorPtr y, TensorPtr out, Combine combine) {
   require(y->width() == x->width() && out->width() == x->width(), "the widths differ");
@@ -92,12 +119,13 @@ Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out) {
 Op rope(TensorPtr x, TensorPtr angles, int head_width, TensorPtr out) {
   require(head_width >= angles->width() && x->width() % head_width == 0 && out->width() == x->width(),
           "rope: a row is a whole number of heads, each at least as wide as its rotary part");
-  return {[=](Workspace& work, const Batch&) {
-    require(x->rows() == angles->rows(), "rope: the row counts differ");
+  return {[=](Workspace& work, const Batch& batch) {
+    require(angles->rows() == batch.num_rows(), "rope: each token has angles");
+    batch.check_rows(*x);
     out->resize(x->rows());
     const int pairs = angles->width() / 2;
     work.for_rows(x->rows(), x->width(), [&](int row) {
-      const float *cosines = angles->row(row), *sines = cosines + pairs;
+      const float *cosines = angles->row(batch.token_of(*x, row)), *sines = cosines + pairs;
       for (int head = 0; head < x->width(); head += head_width) {
         const float* from = x->row(row) + head;
         float* to = out->row(row) + head;

@@ -40,11 +40,19 @@ inline constexpr int kPageTokens = 32;
 // braid.batch.Batch, which documents the fields.
 struct Batch {
   std::span<const int32_t> token_ids, positions, row_starts, pages, page_starts, logit_rows;
-  std::span<const int32_t> window_pages, source_slots, row_slots;  // checked by the ops that use them
+  // These are checked by the ops that use them.
+  std::span<const int32_t> window_pages, source_slots, row_slots, num_replayed, num_drafts;
+  std::span<const int32_t> hidden_sources, hidden_targets, head_strips;
 
   int num_rows() const { return int(token_ids.size()); }
   int num_sequences() const { return int(row_starts.size()) - 1; }
   void check() const;
+
+  // Some ops take a tensor with a row for each token or for each logit row. This is the token of one of its rows.
+  int token_of(const Tensor& x, int row) const { return x.rows() == num_rows() ? row : logit_rows[row]; }
+  void check_rows(const Tensor& x) const {
+    require(x.rows() == num_rows() || x.rows() == int(logit_rows.size()), "a tensor's rows do not fit the batch");
+  }
 };
 
 // The threads and working memory that the ops of one backend share.

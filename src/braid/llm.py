@@ -7,13 +7,11 @@ from typing import Any, Self
 
 from braid.checkpoint import locate, open_checkpoint
 from braid.errors import BraidError
-from braid.models import build_model
 from braid.options import Options
 from braid.outputs import Metric, RequestOutput
-from braid.parallel import RankLayout
 from braid.requests import Dispatcher, Prompt, PromptReader, Request
 from braid.sampling_params import SamplingParams
-from braid.startup import start_engine
+from braid.startup import Plan
 from braid.text import Tokenizer, load_tokenizer
 from braid.text.messages import Message
 
@@ -26,16 +24,16 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         chosen = Options.from_keywords(options)
-        checkpoint = open_checkpoint(locate(model, chosen.revision), chosen.hf_overrides).quantized(chosen.quantization)
-        decoder = build_model(checkpoint, RankLayout())
+        checkpoint = open_checkpoint(locate(model, chosen.revision), chosen.hf_overrides)
+        plan = Plan(checkpoint, chosen)
         if chosen.tokenizer is None:
             tokenizer = load_tokenizer(checkpoint.path, checkpoint.metadata, chosen.chat_template)
         elif not (tokenizer := load_tokenizer(locate(chosen.tokenizer, weights=False), None, chosen.chat_template)):
             raise BraidError(f"{chosen.tokenizer} has no tokenizer.json")
         if tokenizer is None:
             logger.warning("%s has no tokenizer: prompts must be token ids, and results have no text", checkpoint.path)
-        engine, max_model_len = start_engine(checkpoint, decoder, chosen)
-        self._reader = PromptReader(tokenizer, checkpoint.generation, decoder.vocab_size, max_model_len, chosen.seed)
+        engine, max_model_len = plan.start()
+        self._reader = PromptReader(tokenizer, checkpoint.generation, plan.model.vocab_size, max_model_len, chosen.seed)
         self._dispatcher = Dispatcher(engine)
 
     def generate(
@@ -89,7 +87,11 @@ class LLM:
 
     def get_metrics(self) -> list[Metric]:
         with self._dispatcher.engine() as engine:
-            return [Metric(f"braid:{name}", value) for name, value in engine.metrics().items()]
+            by_position = [
+                Metric("braid:spec_decode_num_accepted_tokens_per_pos", count, {"position": str(position)})
+                for position, count in enumerate(engine.accepted_by_position)
+            ]
+            return [Metric(f"braid:{name}", value) for name, value in engine.metrics().items()] + by_position
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""

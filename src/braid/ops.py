@@ -80,6 +80,7 @@ class KVState:
     # An FP8 cache holds x / scale. There is a scale for each head, or else it is 1.
     key_scales: Weight | None = None
     value_scales: Weight | None = None
+    first_position: int = 0  # earlier ones hold nothing
 
     @property
     def unit(self) -> Unit:
@@ -114,7 +115,16 @@ class DeltaRule:
         return self.rates.num_columns
 
 
-State = KVState | Conv | DeltaRule
+@dataclass(frozen=True, eq=False)
+class Hidden:
+    """The hidden states that a draft head reads. Each page keeps its last `depth`, for whoever resumes after it."""
+
+    width: int
+    depth: int
+    unit = Unit.PAGE
+
+
+State = KVState | Conv | DeltaRule | Hidden
 
 
 class Ops(Protocol[Tensor]):
@@ -124,6 +134,12 @@ class Ops(Protocol[Tensor]):
         """scale * table[token] for each of the batch's tokens."""
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        """Side by side."""
+
+    def spread(self, x: Tensor, columns: NDArray[np.integer], width: int) -> Tensor:
+        """Column j of x at columns[j], and -inf elsewhere."""
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         """x + scale * y"""
@@ -139,21 +155,31 @@ class Ops(Protocol[Tensor]):
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """One result for each layer. Their formats may differ."""
 
+    def draft_logits(self, x: Tensor, head: Linear, batch: Batch) -> Tensor:
+        """As `linear`, except that outputs outside the batch's head strips may be -inf."""
+
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor: ...
 
-    def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor: ...
+    def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor:
+        """x has a row for each token, or for each logit row."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
     ) -> Tensor:
         """Stores k and v, then attends causally. Consecutive query heads share a KV head. A head's sink is one more
-        score in its softmax, with no value."""
+        score in its softmax, with no value. If q has only the logit rows, so has the result."""
 
     def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor: ...
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
     ) -> Tensor: ...
+
+    def save_hidden(self, x: Tensor, state: Hidden, batch: Batch) -> None:
+        """x has a row for each token, or for each logit row."""
+
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Tensor:
+        """For each token, the state that was saved `shift` positions before it."""
 
     def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
         """Rows of [expert numbers | their weights], best first. A shared expert comes last, is numbered after the

@@ -7,6 +7,7 @@ from typing import Any
 
 from braid import validation as check
 from braid.errors import BraidError
+from braid.speculative_config import SpeculativeConfig
 
 BACKENDS = ("native", "reference")
 
@@ -28,7 +29,9 @@ class Options:
     kv_cache_dtype: str = _option("auto", str, "of keys and values: auto (16 bits), fp8 or int8")
     quantization: str | None = _option(None, str, "q8_0 or q4_0, to quantize float weights as they load")
     mmap_experts: bool | None = _option(None, bool, "leave experts in their files; by default if memory is short")
-    speculative_config: Mapping[str, Any] | None = _option(None, Mapping, 'only {"num_speculative_tokens": 0}')
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, Mapping, "method (mtp, eagle3 or ngram), num_speculative_tokens (0: off), model"
+    )
     seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
     revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
     hf_overrides: Mapping[str, Any] | None = _option(
@@ -58,8 +61,7 @@ class Options:
         if self.quantization is not None:
             name = "a checkpoint's own quantization needs no option; for float weights, quantization"
             self.quantization = check.choice(name, self.quantization.lower(), ("q8_0", "q4_0"))
-        if self.speculative_config and self.speculative_config.get("num_speculative_tokens") != 0:
-            raise BraidError("speculative_config must have num_speculative_tokens 0: speculation is not implemented")
+        self.speculation = SpeculativeConfig.read(self.speculative_config or {})
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

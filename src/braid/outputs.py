@@ -1,7 +1,7 @@
 """The results that callers receive. Names are vLLM's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,3 +42,4 @@ class RequestOutput:
 class Metric:
     name: str
     value: float
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)  # where a name has several values

@@ -14,9 +14,13 @@ class Worker:
         self.backend = backend
         backend.allocate(model.states, unit_counts)
         self.forward = backend.compile(model)
+        self.stages = [backend.compile(stage) for stage in (model.draft_head.stages if model.draft_head else ())]
 
     def execute(self, batch: Batch, draws: list[Draw]) -> list[Sample]:
         return self.backend.sample(self.forward(batch), draws)
+
+    def draft(self, stage: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
+        return self.backend.sample(self.stages[stage](batch), draws)
 
     def discard(self, units: list[tuple[Unit, int]]) -> None:
         for kind, unit in units:

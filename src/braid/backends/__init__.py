@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from braid.batch import Batch, Unit
+from braid.batch import Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
 from braid.ops import Forward, State, Tensor
@@ -35,15 +35,15 @@ class Backend(Protocol[Tensor]):
         """One draw for each row."""
 
 
-def create_backend(name: str, device: str, num_threads: int, cache_type: str = "auto") -> Backend[Any]:
+def create_backend(name: str, device: str, num_threads: int, cache: CacheSpec = CacheSpec()) -> Backend[Any]:
     if name == "native":
         if device not in ("cpu", "auto"):
             raise BraidError(f"the native backend runs on the cpu, not on {device}; try backend='reference'")
         from braid.backends.native import NativeBackend
 
-        return NativeBackend(num_threads, cache_type)
+        return NativeBackend(num_threads, cache)
     try:
         from braid.backends.reference import ReferenceBackend
     except ModuleNotFoundError as error:
         raise BraidError(f"the {name} backend needs {error.name}: install Braid with its [torch] extra") from None
-    return ReferenceBackend("cpu" if device == "auto" else device, num_threads, cache_type)
+    return ReferenceBackend("cpu" if device == "auto" else device, num_threads, cache)

@@ -1,6 +1,7 @@
 """`Ops` that only count what decoding one token reads from memory. A tensor is the number of experts it chose."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from braid.batch import Batch
 from braid.checkpoint import Weight
@@ -42,6 +43,6 @@ class _Counter:
         self.total += 4 * rule.num_value_heads * rule.key_width * rule.value_width
         return 0
 
-    def __getattr__(self, op: str) -> Callable[..., int]:
+    def __getattr__(self, op: str) -> Callable[..., Any]:
         """The other ops read next to nothing."""
         return lambda *_: 0

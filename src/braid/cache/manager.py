@@ -63,7 +63,7 @@ class CacheManager:
         if self.held_bytes + needed > self.budget:
             return None
         self._tree.hold(path)
-        lease = Lease(path, [node.page for node in path], num_cached, decode_start=len(token_ids))
+        lease = Lease(path, [node.page for node in path], num_cached, num_saved=num_cached, decode_start=len(token_ids))
         self._leases.add(lease)
         if checkpoint:
             self._resume(lease, checkpoint)
@@ -88,9 +88,9 @@ class CacheManager:
     def _take(self, kind: Unit, count: int) -> list[int]:
         return [self.pools.take(kind) for _ in range(count)]
 
-    def prepare(self, lease: Lease, stop: int) -> bool:
-        """Makes room for a step that computes up to `stop` tokens. False if even eviction cannot."""
-        footprint = self.footprint
+    def prepare(self, lease: Lease, num_sure: int, num_drafts: int = 0) -> bool:
+        """Makes room for a step up to `num_sure` tokens, and for its drafts. False if even eviction cannot."""
+        footprint, stop, lease.num_sure = self.footprint, num_sure + num_drafts, num_sure
         num_pages = max(pages_for(stop) - len(lease.pages), 0)
         num_window_pages = max(pages_for(stop) - len(lease.window_pages), 0) if footprint.window else 0
         needs_slot = bool(footprint.slot_bytes) and (lease.slot < 0 or self.pools.is_shared(Unit.SLOT, lease.slot))
@@ -100,9 +100,11 @@ class CacheManager:
             lease.pages += self._take(Unit.PAGE, num_pages)
             lease.window_pages += self._take(Unit.WINDOW_PAGE, num_window_pages)
         if footprint.slot_bytes:
-            lease.saves = {stop: self.pools.take(Unit.SLOT) if needs_slot else lease.slot}
+            lease.saves = {num_sure: self.pools.take(Unit.SLOT) if needs_slot else lease.slot}
             passed = [
-                position for position in _page_ends(lease.num_committed, stop - 1) if self._wants(lease, position)
+                position
+                for position in _page_ends(lease.num_committed, stop)
+                if position != num_sure and self._wants(lease, position)
             ]
             for position in sorted(
                 passed, key=lambda position: (lease.wanted.get(position, True), position), reverse=True
@@ -118,7 +120,8 @@ class CacheManager:
         return self.takes_checkpoints and (position in lease.wanted or position >= lease.decode_start)
 
     def commit(self, lease: Lease, token_ids: list[int], num_tokens: int) -> None:
-        """Notes that the state of the first `num_tokens` is computed, and shares what this has completed."""
+        """Notes that the state of the first `num_tokens` is computed, and shares what this has completed.
+        Drafts after them are forgotten."""
         for position in _page_ends(lease.num_committed, num_tokens) if self.prefix_caching else ():
             index = len(lease.path)
             lease.pages[index] = self._tree.extend(lease.path, page_key(token_ids, index), lease.pages[index]).page
@@ -126,7 +129,7 @@ class CacheManager:
                 self._leave_checkpoint(lease, position)
         lease.num_committed = num_tokens
         if self.footprint.slot_bytes:
-            slot = lease.saves[num_tokens]
+            slot, lease.num_saved = lease.saves[lease.num_sure], lease.num_sure
             self.pools.give(Unit.SLOT, {lease.slot, *lease.saves.values()} - {slot})
             lease.slot, lease.saves = slot, {}
         if self.footprint.window:

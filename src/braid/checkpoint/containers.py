@@ -18,11 +18,12 @@ _TEXT_MODELS = {  # a container's model type: where its text config is, and the 
 # What stands for the model's "model." and for the top level. Told from the tensors: configs do not say.
 _PREFIXES = (("model.", ""), ("model.language_model.", ""), ("thinker.model.", "thinker."))
 
+MTP_PART = "the MTP head"
 OTHER_PARTS = {
     "the vision encoder": ("model.visual.", "visual.", "thinker.visual."),
     "the audio encoder": ("audio_tower.", "thinker.audio_tower."),
     "the speech stages": ("talker.", "code2wav."),
-    "the MTP head": ("mtp.", "model.mtp."),
+    MTP_PART: ("mtp.", "model.mtp."),
 }
 
 _RESPELLINGS = {  # by model type: the end of the name that models use, and the end that is stored

@@ -91,7 +91,7 @@ class Format:
         if self == BF16:
             return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self == E8M0:
-            return np.take(_minifloats(self.name), rows)
+            return np.asarray(_minifloats(self.name)[rows])
         if self.block_weights == 1:
             return rows.view(f"<f{self.block_bytes}").astype(np.float32)
         import gguf  # slow to import, and the native backend decodes matrices itself
@@ -104,7 +104,7 @@ def _minifloats(name: str) -> Floats:
     import ml_dtypes
 
     kind = {"FP8": ml_dtypes.float8_e4m3fn, "FP4": ml_dtypes.float4_e2m1fn, "E8M0": ml_dtypes.float8_e8m0fnu}[name]
-    return np.arange(16 if name == "FP4" else 256, dtype=np.uint8).view(kind).astype(np.float32)
+    return np.asarray(np.arange(16 if name == "FP4" else 256, dtype=np.uint8).view(kind), np.float32)
 
 
 def read_bits(streams: Bytes, bits: int, indices: Indices) -> Bytes:

@@ -6,9 +6,10 @@ Read by hand because the `gguf` package's reader takes four seconds on a 49,000-
 import mmap
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from difflib import SequenceMatcher
+from pathlib import Path, PurePath
 from typing import Any
 
 from braid.checkpoint.config import Config
@@ -106,6 +107,12 @@ def _parts(path: Path) -> list[Path]:
         if not part.exists():
             raise BraidError(f"{part} is missing; it is one of the model's {len(parts)} parts")
     return parts or [path]
+
+
+def mtp_files(model: PurePath, files: Iterable[PurePath]) -> list[PurePath]:
+    """The `mtp-*.gguf` files in the model's folder, from the one whose name is most like its own."""
+    heads = sorted(file for file in files if file.parent == model.parent and file.match("mtp-*.gguf"))
+    return sorted(heads, key=lambda head: -SequenceMatcher(None, head.name, model.name).ratio())
 
 
 def read_metadata(path: Path) -> Config:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.containers import MTP_PART
 from braid.checkpoint.gguf_names import stored_name
 from braid.checkpoint.store import WeightStore
 from braid.checkpoint.weight import Weight
@@ -110,14 +112,14 @@ def _qwen_hybrid(keys: Config, config: Config, tensors: Tensors) -> dict[str, An
 
 def _mimo(keys: Config, config: Config, tensors: Tensors) -> dict[str, Any]:
     layers = range(config.integer("num_hidden_layers"))
-    is_window = keys.items("attention.sliding_window_pattern", int)[: len(layers)]
+    is_window = keys.items("attention.sliding_window_pattern", int)  # of the MTP layers too
     stored = keys.values.get("attention.head_count_kv")
-    counts = stored if isinstance(stored, list) else [stored] * len(layers)
+    counts = stored if isinstance(stored, list) else [stored] * len(is_window)
     kv_heads = {bool(kind): count for kind, count in zip(is_window, counts, strict=False)}
     sinks = {bool(kind) for number, kind in enumerate(is_window) if f"blk.{number}.attn_sinks.weight" in tensors}
     sparse = _layers_with(tensors, "ffn_gate_inp")
     return {
-        "layer_types": is_window,
+        "layer_types": is_window[: len(layers)],
         "mlp_layer_types": [number in sparse for number in layers],
         "num_key_value_heads": kv_heads.get(False, 1),
         "swa_num_key_value_heads": kv_heads.get(True, 1),
@@ -142,7 +144,7 @@ def _split_fused_attention(config: Config, tensors: Tensors) -> None:
             config.integer("v_head_dim", key_width),
             config.integer("num_attention_heads") * key_width,
         )
-        num_queries *= 2 if _layers_with(tensors, "ssm_out") else 1  # the gates
+        num_queries *= 2 if config.text("model_type").startswith(("qwen3_next", "qwen3_5")) else 1  # the gates
         for suffix in ("weight", "bias"):
             if (fused := tensors.pop(f"blk.{number}.attn_qkv.{suffix}", None)) is not None:
                 num_rows = fused.shape[0] if fused.shape else 0
@@ -178,4 +180,5 @@ def translate(metadata: Config, tensors: Tensors) -> tuple[Config, WeightStore]:
     _split_fused_attention(config, tensors)
     config = Config({**config.values, **restore(keys, config, tensors)}, source)
     draft_blocks = range(config.integer("num_hidden_layers"), keys.integer("block_count"))
-    return config, WeightStore(source, tensors, stored_name, {"the MTP head": tuple(f"blk.{n}." for n in draft_blocks)})
+    names = partial(stored_name, draft_blocks.start)
+    return config, WeightStore(source, tensors, names, {MTP_PART: tuple(f"blk.{number}." for number in draft_blocks)})

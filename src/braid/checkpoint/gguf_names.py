@@ -39,11 +39,23 @@ _MODULES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
+    "pre_mlp_layernorm": "ffn_norm",
+    "final_layernorm": "layer_output_norm",
+    "eh_proj": "nextn.eh_proj",
+    "enorm": "nextn.enorm",
+    "hnorm": "nextn.hnorm",
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
 }
+_MTP = re.compile(r"^(?:model\.)?mtp\.(?:layers\.(\d+)\.)?")
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 
 
-def stored_name(name: str) -> str:
+def stored_name(num_layers: int, name: str) -> str:
+    """MTP layers are numbered on from the model's."""
+    name = _MTP.sub(lambda match: f"model.layers.{num_layers + int(match[1] or 0)}.", name)
     match = _NAME.fullmatch(name)
     if not match or match[2] not in _MODULES:
         return name

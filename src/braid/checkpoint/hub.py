@@ -4,13 +4,13 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from braid.checkpoint.config import read_config
-from braid.checkpoint.gguf_file import SPLIT_SUFFIX
+from braid.checkpoint.gguf_file import SPLIT_SUFFIX, mtp_files
 from braid.checkpoint.safetensors_folder import INDEX, QUANTIZATION_FILES
 from braid.errors import BraidError
 
@@ -47,7 +47,9 @@ def download(
         shards = {name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)}
         has_folder = (shards or INDEX in names) if weights else "tokenizer.json" in names
         if quantization or not has_folder:
-            return fetch(choose_gguf(repo, names, quantization))[0]
+            parts = choose_gguf(repo, names, quantization)
+            heads = mtp_files(PurePosixPath(parts[0]), map(PurePosixPath, names)) if weights else []
+            return fetch([*parts, *map(str, heads[:1])])[0]
         if "config.json" not in names and weights:
             raise BraidError(f"{repo} has no config.json")
         folder = fetch(["config.json"] if headers_into else filter(_TEXT_FILES.fullmatch, names))[0].parent
@@ -105,7 +107,8 @@ def choose_gguf(repo: str, names: Iterable[str], quantization: str | None) -> li
     """The parts of the one model whose name has the quantization's."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
-        if name.endswith(".gguf") and not re.search(r"(^|/)mtp-|mmproj|imatrix\.", name):
+        is_unasked_head = re.search(r"(^|/)mtp-", name) and "mtp-" not in (quantization or "")
+        if name.endswith(".gguf") and not is_unasked_head and not re.search(r"mmproj|imatrix\.", name):
             models.setdefault(SPLIT_SUFFIX.sub("", name).removesuffix(".gguf"), []).append(name)
     if not models:
         wanted = "GGUF file" if quantization else "safetensors or GGUF weights (pickled weights are never loaded)"

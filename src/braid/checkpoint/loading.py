@@ -59,6 +59,7 @@ def open_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None, allo
     """Reads headers only. A *bare* checkpoint is a config with no weights."""
     overrides = overrides or {}
     if path.is_dir() and not any(path.glob("model*.safetensors*")) and (files := sorted(path.glob("*.gguf"))):
+        files = [file for file in files if not file.name.startswith(("mtp-", "mmproj"))] or files
         if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
             raise BraidError(f"{path} holds several models; name one of {', '.join(file.name for file in files)}")
         path = files[0]

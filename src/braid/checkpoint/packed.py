@@ -137,7 +137,7 @@ class PackedLayer:
             if height == 1:
                 return array(tensor, lasting).reshape(-1, num_groups)[start:stop]
             matrices, within = np.divmod(np.arange(start, stop), per_matrix)
-            return np.take(array(tensor).reshape(-1, num_groups), matrices * num_stored + within // height, axis=0)
+            return np.asarray(array(tensor).reshape(-1, num_groups)[matrices * num_stored + within // height])
 
         return rows, format, group
 

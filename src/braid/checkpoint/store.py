@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from braid.checkpoint.formats import FLOATS, Bytes, Format
+from braid.checkpoint.formats import FLOATS, Bytes, Format, Indices
 from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
 from braid.errors import BraidError
@@ -52,6 +52,16 @@ class WeightStore:
             return None
         return self.take(name, *weight.shape).map(np.ravel, (weight.num_rows * weight.num_columns,))
 
+    def take_integers(self, name: str) -> Indices | None:
+        """An optional table, which is read at once."""
+        weight = self.tensors.get(stored := self.stored_name(self.prefix + name))
+        if not isinstance(weight, Weight):
+            return None
+        self.taken[stored] = replace(weight, view=None)
+        data = weight.read(0, weight.num_rows)
+        values = weight.to_floats() if weight.format in FLOATS else data.view(f"<i{weight.format.block_bytes}")
+        return values.astype(np.int64).ravel()
+
     def _find(self, stored: str, shape: tuple[int, ...]) -> Weight:
         if stored not in self.tensors:
             raise BraidError(f"{self.source}: the tensor {stored} is missing")
@@ -90,8 +100,16 @@ class WeightStore:
             f"{part} ({' '.join(f'{each}*' for each in prefixes)})" for part, prefixes in found.items() if prefixes
         )
 
-    def check_all_taken(self) -> None:
-        allowed = tuple(prefix for prefixes in self.other_parts.values() for prefix in prefixes)
-        if unused := [name for name in self.tensors if name not in self.taken and not name.startswith(allowed)]:
+    def has_part(self, part: str) -> bool:
+        return any(name.startswith(self.other_parts.get(part, ())) for name in self.tensors)
+
+    def check_all_taken(self, part: str | None = None) -> None:
+        """Of one of the other parts, or else of the model itself."""
+        prefixes = (
+            self.other_parts[part] if part else tuple(each for listed in self.other_parts.values() for each in listed)
+        )
+        if unused := [
+            name for name in self.tensors if name not in self.taken and name.startswith(prefixes) == bool(part)
+        ]:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise BraidError(f"{self.source}: unexpected tensor {unused[0]}{others}, for which the model has no place")

@@ -4,7 +4,7 @@ import argparse
 import json
 import random
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import median
 from typing import Any
 
@@ -87,13 +87,16 @@ def run(parsed: argparse.Namespace) -> None:
     num_threads, (instruction_set, kernels), rng = options["num_threads"], load_kernels(), random.Random(0)
     bandwidths: list[float] = []
     speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
+    counts = {workload: Counter[str]() for workload in workloads}
     with LLM(checkpoint.path, **options) as llm:
         Workload(prefill=workloads[0].num_prompt_tokens).speed(llm, model.vocab_size, rng)  # warms up
         for number in range(parsed.rounds):
             print(f"round {number + 1} of {parsed.rounds}", file=sys.stderr)
             bandwidths.append(kernels.measure_read_bandwidth(num_threads))
             for work in workloads:
+                counts[work].subtract(_metrics(llm))
                 speeds[work][""].append(work.speed(llm, model.vocab_size, rng))
+                counts[work].update(_metrics(llm))
                 for peer in peers if work.num_sequences == 1 else ():
                     speeds[work][peer.name].append(
                         peer.speed(checkpoint.path, num_threads, work.prefill, work.decode, work.depth)
@@ -107,8 +110,9 @@ def run(parsed: argparse.Namespace) -> None:
             {
                 "work": str(work),
                 "tokens_per_second": figures.pop(""),
+                "tokens_per_step": _tokens_per_step(counts[work]),
                 "bytes_per_token": bytes_read(model, work.num_prompt_tokens + work.decode // 2)
-                if work.decode and work.num_sequences == 1
+                if work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
                 else None,
                 "peers": figures,
             }
@@ -116,6 +120,18 @@ def run(parsed: argparse.Namespace) -> None:
         ],
     }
     print(json.dumps(report, indent=1) if parsed.json else _table(report, [peer.name for peer in peers]))
+
+
+def _metrics(llm: LLM) -> dict[str, int]:
+    return {metric.name.removeprefix("braid:"): int(metric.value) for metric in llm.get_metrics()}
+
+
+def _tokens_per_step(counts: Counter[str]) -> float | None:
+    """Of one sequence in decoding. None if nothing was drafted."""
+    if not counts["spec_decode_num_drafts"]:
+        return None
+    decoded = counts["generation_tokens"] - counts["request_success"]
+    return decoded / (decoded - counts["spec_decode_num_accepted_tokens"])
 
 
 def _spread(values: list[float], digits: int) -> str:
@@ -134,6 +150,11 @@ def _table(report: dict[str, Any], peers: list[str]) -> str:
         for theirs in map(result["peers"].get, peers):
             ratios = [a / b for a, b in zip(ours, theirs or ours, strict=True)]
             rows[-1] += [f"{median(theirs):.1f}", _spread(ratios, 2)] if theirs else ["", ""]
+    if any(result["tokens_per_step"] for result in report["results"]):
+        for row, cell in zip(
+            rows, ["tokens a step", *(f"{each['tokens_per_step'] or 1:.2f}" for each in report["results"])], strict=True
+        ):
+            row.insert(2, cell)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     heading = f"{report['model']}, {report['instruction_set']}, {report['num_threads']} threads. "

@@ -82,5 +82,7 @@ def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) ->
     report += f" | answer: {sum(counts)} tokens"
     if len(counts) > 1:
         report += f", {sum(counts[1:]) / (times[-1] - times[1]):.1f} tokens/s"
+        if any(metric.name.endswith("num_drafts") and metric.value for metric in llm.get_metrics()):
+            report += f", {sum(counts[1:]) / len(counts[1:]):.2f} tokens a step"
     print(f"[{report}{', cut off at the length limit' * (choice.finish_reason == 'length')}]", file=sys.stderr)
     return "".join(pieces)

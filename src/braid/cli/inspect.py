@@ -10,14 +10,13 @@ from typing import Any
 from braid import system
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import pages_for
-from braid.checkpoint import Checkpoint, locate, open_checkpoint
+from braid.checkpoint import locate, open_checkpoint
 from braid.cli.flags import add_engine_flags, engine_options
 from braid.errors import BraidError
-from braid.models import build_model
+from braid.layers.feed_forward import MixtureOfExperts
 from braid.ops import KVState
 from braid.options import Options
-from braid.parallel import RankLayout
-from braid.startup import backend_for, fit, footprint_of, place_weights
+from braid.startup import Plan
 from braid.system import format_bytes
 
 
@@ -30,16 +29,12 @@ def run(parsed: argparse.Namespace) -> None:
     options = Options(**engine_options(parsed))
     with tempfile.TemporaryDirectory() as scratch:
         path = locate(parsed.model, options.revision, headers_into=Path(scratch))
-        facts = _facts(
-            open_checkpoint(path, options.hf_overrides, allow_bare=True).quantized(options.quantization), options
-        )
+        facts = _facts(Plan(open_checkpoint(path, options.hf_overrides, allow_bare=True), options))
     print(json.dumps(facts, indent=1) if parsed.json else _prose(facts))
 
 
-def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    model, backend = build_model(checkpoint, RankLayout()), backend_for(options)
-    weights, footprint = checkpoint.weights.taken.values(), footprint_of(model, backend)
-    resident_bytes, mapped_bytes = place_weights(checkpoint, model, backend, options)
+def _facts(plan: Plan) -> dict[str, Any]:
+    model, checkpoint, footprint = plan.model, plan.checkpoint, plan.footprint
     mixers = [layer.mixer.states[0] for layer in model.layers]
     kinds = Counter(
         ("full attention" if each.window is None else f"window of {each.window}")
@@ -47,8 +42,8 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
         else "DeltaNet"
         for each in mixers
     )
-    mixtures = model.mixtures
-    length = options.max_model_len or min(model.context_length, 32768)
+    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+    length = plan.options.max_model_len or min(model.context_length, 32768)
     facts: dict[str, Any] = {
         "architecture": checkpoint.config.text("model_type"),
         "layers": dict(kinds),
@@ -58,15 +53,16 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
             "count": mixtures[0].gates[0].weight.num_rows,
             "chosen": mixtures[0].router.top_k,
         },
-        "parameters": sum(weight.num_rows * weight.num_columns for weight in weights),
+        "parameters": sum(weight.num_rows * weight.num_columns for weight in plan.weights),
         "vocabulary": model.vocab_size,
         "context": model.context_length,
         "from_config_alone": checkpoint.weights.assumed is not None,
         "formats": checkpoint.weights.bytes_by_format(),
-        "weight_bytes": resident_bytes + mapped_bytes,
-        "mapped_bytes": mapped_bytes,
+        "weight_bytes": plan.weight_bytes,
+        "mapped_bytes": plan.mapped_bytes,
+        "speculation": plan.describe_speculation(),
         "left_out": checkpoint.weights.left_out(),
-        "state_bytes_per_token": sum(backend.unit_bytes(each) for each in model.states if each.unit == Unit.PAGE)
+        "state_bytes_per_token": sum(plan.backend.unit_bytes(each) for each in model.states if each.unit == Unit.PAGE)
         // PAGE_TOKENS,
         "state_bytes_per_sequence": footprint.sequence_bytes(length) - pages_for(length) * footprint.page_bytes,
         "length": length,
@@ -75,11 +71,11 @@ def _facts(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
         "available_bytes": system.available_memory(),
     }
     try:
-        capacity = fit(options, model.context_length, resident_bytes, footprint, mapped_bytes > 0)
+        capacity = plan.capacity()
     except BraidError as error:
         return facts | {"fits": False, "verdict": str(error)}
     room = f"a cache of {format_bytes(capacity.cache_bytes)} and a context of {capacity.max_model_len:,} tokens"
-    room += f", but {format_bytes(mapped_bytes)} of experts stay memory-mapped" * bool(mapped_bytes)
+    room += f", but {format_bytes(plan.mapped_bytes)} of experts stay memory-mapped" * bool(plan.mapped_bytes)
     return facts | {"fits": True, "verdict": room}
 
 
@@ -103,6 +99,7 @@ def _prose(facts: dict[str, Any]) -> str:
         "context": f"{facts['context']:,} tokens",
         "weights": f"{format_bytes(facts['weight_bytes'])} ({formats})"
         + ", estimated from the config" * facts["from_config_alone"],
+        "speculation": facts["speculation"],
         "left out": facts["left_out"],
         "state per token": format_bytes(facts["state_bytes_per_token"]),
         "state per sequence": format_bytes(facts["state_bytes_per_sequence"]),

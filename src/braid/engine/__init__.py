@@ -1,6 +1,7 @@
 """Continuous batching. The engine sees token ids and page numbers, never text or tensors."""
 
-from braid.engine.core import Engine, Executor
+from braid.engine.core import Engine
+from braid.engine.executor import Executor
 from braid.engine.scheduler import Limits
 from braid.engine.sequence import Sequence
 

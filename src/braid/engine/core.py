@@ -1,46 +1,32 @@
-"""The step: schedule, execute, commit."""
+"""The step: schedule, draft, execute, commit."""
 
-from typing import Protocol
+import time
 
-from braid.batch import Batch, Unit
-from braid.cache import CacheManager, pages_for
-from braid.engine.scheduler import Chunk, Limits, Scheduler
+from braid.cache import CacheManager
+from braid.engine.chunk import Chunk, build_batch
+from braid.engine.draft_length import DraftLength
+from braid.engine.drafter import Drafter
+from braid.engine.executor import Executor
+from braid.engine.scheduler import Limits, Scheduler
 from braid.engine.sequence import Sequence
-from braid.sampling import Draw, Sample
-
-
-class Executor(Protocol):
-    def execute(self, batch: Batch, draws: list[Draw]) -> list[Sample]:
-        """Runs the model, and makes one draw for each logit row. Both arguments are plain data."""
-
-    def discard(self, units: list[tuple[Unit, int]]) -> None:
-        """Frees the memory of these units of the cache, whose contents are no longer needed."""
-
-
-def build_batch(chunks: list[Chunk]) -> Batch:
-    token_ids, positions, pages, logit_rows, window_pages, source_slots, row_slots = (list[int]() for _ in range(7))
-    row_starts, page_starts = [0], [0]
-    for sequence, lease, start, stop, first_logit in chunks:
-        token_ids += sequence.token_ids[start:stop]
-        positions += range(start, stop)
-        logit_rows += range(len(token_ids) - (stop - first_logit), len(token_ids))
-        pages += lease.pages[: pages_for(stop)]
-        window_pages += lease.window_pages[: pages_for(stop)]
-        if lease.saves:
-            source_slots.append(lease.slot)
-            row_slots += [lease.saves.get(position + 1, -1) for position in range(start, stop)]
-        row_starts.append(len(token_ids))
-        page_starts.append(len(pages))
-    return Batch.of(
-        token_ids, positions, row_starts, pages, page_starts, logit_rows, window_pages, source_slots, row_slots
-    )
+from braid.sampling import Sample
 
 
 class Engine:
-    def __init__(self, executor: Executor, cache: CacheManager, limits: Limits) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        cache: CacheManager,
+        limits: Limits,
+        drafter: Drafter | None = None,
+        draft_length: DraftLength | None = None,
+    ) -> None:
         self.executor, self.cache = executor, cache
-        self.scheduler = Scheduler(cache, limits)
+        self._drafter, self._draft_length = drafter or Drafter(), draft_length or DraftLength(0)
+        self.scheduler = Scheduler(cache, limits, self._draft_length)
         self._num_prompt_tokens = self._num_generated_tokens = self._num_successes = 0
+        self._num_drafting_steps = self._num_draft_tokens = 0
+        self.accepted_by_position = [0] * self._draft_length.limit
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -63,23 +49,51 @@ class Engine:
         if discards := self.cache.pools.discards:
             self.executor.discard(discards)
             discards.clear()
-        draws = [chunk.sequence.draw(position) for chunk in chunks for position in range(chunk.first_logit, chunk.stop)]
-        samples = iter(self.executor.execute(build_batch(chunks), draws))
-        advanced = []
-        for sequence, lease, _, stop, first_logit in chunks:
-            self.cache.commit(lease, sequence.token_ids, stop)
-            num_before = sequence.num_generated
-            for position in range(first_logit, stop):
-                sequence.accept(position, next(samples))
-            if sequence.num_generated > num_before:
-                self._num_generated_tokens += sequence.num_generated - num_before
-                self._num_prompt_tokens += 0 if num_before else sequence.num_prompt_tokens
-            elif sequence.finish_reason is None:
-                continue
-            advanced.append(sequence)
-            if sequence.finish_reason is not None:
-                self._retire(sequence)
+        began = time.perf_counter()
+        self._drafter.propose(chunks)
+        batch = build_batch(chunks, hidden_targets=self._drafter.hidden_targets(chunks))
+        draws = [
+            chunk.sequence.draw(position, chunk.drafts)
+            for chunk in chunks
+            for position in range(chunk.first_logit, chunk.end)
+        ]
+        samples = iter(self.executor.execute(batch, draws))
+        num_drafts = sum(len(chunk.drafts) for chunk in chunks)
+        self._draft_length.note_step(len(chunks), len(batch.token_ids), num_drafts, time.perf_counter() - began)
+        advanced = [
+            chunk.sequence
+            for chunk in chunks
+            if self._accept(chunk, [next(samples) for _ in range(chunk.first_logit, chunk.end)])
+        ]
+        self._drafter.observe(chunks)
+        for chunk in chunks:
+            self.cache.commit(chunk.lease, chunk.sequence.token_ids, chunk.end)
+            if chunk.sequence.finish_reason is not None:
+                self._retire(chunk.sequence)
         return advanced
+
+    def _accept(self, chunk: Chunk, samples: list[Sample]) -> bool:
+        """Takes samples up to the first that differs from its draft, and leaves the chunk the drafts before that.
+        Returns whether the sequence has a new token or has failed."""
+        sequence, drafts, chunk.drafts = chunk.sequence, chunk.drafts, []
+        num_before = sequence.num_generated
+        for position, sample in enumerate(samples, chunk.first_logit):
+            sequence.accept(position, sample)
+            if sample.token < 0 or (drafts and drafts[len(chunk.drafts) :][:1] != [sample.token]):
+                break
+            if drafts:
+                self.accepted_by_position[len(chunk.drafts)] += 1
+                chunk.drafts.append(sample.token)
+            if sequence.finish_reason is not None:
+                break
+        if drafts:
+            self._num_drafting_steps += 1
+            self._num_draft_tokens += len(drafts)
+            self._draft_length.note_drafts(sequence, len(drafts), len(chunk.drafts))
+        num_new = sequence.num_generated - num_before
+        self._num_generated_tokens += num_new
+        self._num_prompt_tokens += sequence.num_prompt_tokens if num_new and not num_before else 0
+        return num_new > 0 or sequence.finish_reason is not None
 
     def metrics(self) -> dict[str, float]:
         scheduler = self.scheduler
@@ -93,4 +107,7 @@ class Engine:
             "prefix_cache_queries": scheduler.num_queried_tokens,
             "prefix_cache_hits": scheduler.num_hit_tokens,
             "num_preemptions": scheduler.num_preemptions,
+            "spec_decode_num_drafts": self._num_drafting_steps,
+            "spec_decode_num_draft_tokens": self._num_draft_tokens,
+            "spec_decode_num_accepted_tokens": sum(self.accepted_by_position),
         }

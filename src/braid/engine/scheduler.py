@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from braid.batch import PAGE_TOKENS
 from braid.cache import CacheManager, Lease
+from braid.engine.chunk import Chunk
+from braid.engine.draft_length import DraftLength
 from braid.engine.sequence import Sequence
 
 
@@ -19,16 +20,6 @@ class Limits:
     num_logit_rows: int  # each is as wide as the vocabulary
 
 
-class Chunk(NamedTuple):
-    """One sequence's rows in a step: positions `start:stop`, with logits from `first_logit` on."""
-
-    sequence: Sequence
-    lease: Lease
-    start: int
-    stop: int
-    first_logit: int
-
-
 def _num_shared(sequence: Sequence, other: Sequence) -> int:
     """The tokens, in whole pages, that a sequence could take from another."""
     ours, theirs, limit, end = sequence.token_ids, other.token_ids, sequence.first_logit_position, PAGE_TOKENS
@@ -38,8 +29,8 @@ def _num_shared(sequence: Sequence, other: Sequence) -> int:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, limits: Limits) -> None:
-        self.cache, self.limits = cache, limits
+    def __init__(self, cache: CacheManager, limits: Limits, draft_length: DraftLength) -> None:
+        self.cache, self.limits, self.draft_length = cache, limits, draft_length
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
         self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
@@ -72,12 +63,19 @@ class Scheduler:
             )
             if self.cache.takes_checkpoints and stop - start > 1:
                 self._mark_branches(sequence, lease)
-            if not self.cache.prepare(lease, stop):
-                self._preempt(self.running[-1])
-                continue
-            chunks.append(Chunk(sequence, lease, start, stop, first_logit))
-            num_tokens -= stop - start
-            num_logit_rows -= max(stop - first_logit, 1)
+            num_drafts = 0
+            if self.draft_length.limit and sequence.num_generated and start == len(sequence.token_ids) - 1:
+                # Sequences share the step's spare rows, and the last token of a reply needs no verifying.
+                room = min(min(num_tokens, num_logit_rows) // (num_behind + 1) - 1, sequence.max_length - stop - 1)
+                num_drafts = min(self.draft_length.choose(sequence, len(self.running)), room)
+            if not (num_drafts and self.cache.prepare(lease, stop, num_drafts)):
+                num_drafts = 0
+                if not self.cache.prepare(lease, stop):
+                    self._preempt(self.running[-1])
+                    continue
+            chunks.append(Chunk(sequence, lease, start, stop, first_logit, num_drafts))
+            num_tokens -= stop - start + num_drafts
+            num_logit_rows -= max(stop - first_logit, 1) + num_drafts
         return chunks
 
     def _admit(self) -> bool:

@@ -48,17 +48,18 @@ class Sequence:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
-    def draw(self, position: int) -> Draw:
-        """What to do with the logits at this position."""
+    def draw(self, position: int, drafts: list[int]) -> Draw:
+        """What to do with the logits at this position, if the drafts up to it are right."""
         params = self.params
         if position + 1 < self.num_prompt_tokens:
             return Draw(given_token=self.token_ids[position + 1], num_logprobs=params.prompt_logprobs)
-        biases, penalties = self._biases, []
-        if self.num_generated < params.min_tokens:
+        drafts, biases, penalties = drafts[: position + 1 - len(self.token_ids)], self._biases, []
+        if self.num_generated + len(drafts) < params.min_tokens:
             biases = biases + [(token, -math.inf) for token in self._stop_tokens | self._eos_tokens]
         if params.presence_penalty or params.frequency_penalty:
             presence, frequency = params.presence_penalty, params.frequency_penalty
-            penalties = [(token, presence + frequency * count) for token, count in self._counts.items()]
+            counts = self._counts + Counter(drafts) if drafts else self._counts
+            penalties = [(token, presence + frequency * count) for token, count in counts.items()]
         return Draw(
             params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
             params.top_p,
@@ -67,14 +68,14 @@ class Sequence:
             (self._key + position * _KEY_STEP) % 2**64,
             biases,
             params.repetition_penalty,
-            list(self._seen),
+            [*self._seen, *set(drafts) - self._seen] if self._seen else (),
             penalties,
             -1,
             params.logprobs,
         )
 
     def accept(self, position: int, sample: Sample) -> None:
-        """Takes the outcome of `draw(position)`."""
+        """Takes the outcome of `draw`."""
         token, logprobs = sample
         if token < 0:
             self.finish_reason = "error"

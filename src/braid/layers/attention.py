@@ -31,6 +31,8 @@ class AttentionSpec:
     value_scale: float = 1.0
     window: int | None = None
     sinks: bool = False
+    input_width: int | None = None  # if not the hidden size
+    first_position: int = 0
 
     @classmethod
     def read(cls, config: Config) -> "AttentionSpec":
@@ -68,7 +70,7 @@ class Attention:
         hidden, heads = config.integer("hidden_size"), layout.share(spec.num_heads, "heads")
 
         def project(name: str, num_heads: int, width: int, scale: float = 1.0) -> Linear:
-            whole = linear(weights.scope(name), num_heads * width, hidden, spec.qkv_bias, scale)
+            whole = linear(weights.scope(name), num_heads * width, spec.input_width or hidden, spec.qkv_bias, scale)
             return some_outputs(whole, layout.share(num_heads, "heads", width))
 
         self.spec = spec
@@ -80,7 +82,7 @@ class Attention:
         if spec.output_gate:
             both, rows = self.projections[0], np.arange(len(heads) * 2 * spec.key_width).reshape(len(heads), 2, -1)
             query, gate = (some_outputs(both, rows[:, half].ravel()) for half in range(2))
-            self.projections = [query, *self.projections[1:], gate]
+            self.projections = [query, gate, *self.projections[1:]]
         self.o_proj = some_inputs(
             linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias),
             layout.share(spec.num_heads, "heads", spec.value_width),
@@ -90,12 +92,20 @@ class Attention:
             self.k_norm = norm(weights.scope("k_norm"), config, spec.key_width)
         self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
         kv_heads = layout.share(spec.num_kv_heads, "heads")
-        scales = (_cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv")
-        self.state = KVState(len(kv_heads), spec.key_width, spec.value_width, spec.window, *scales)
+        key_scales, value_scales = (
+            _cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv"
+        )
+        self.state = KVState(
+            len(kv_heads), spec.key_width, spec.value_width, spec.window, key_scales, value_scales, spec.first_position
+        )
         self.states: list[State] = [self.state]
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
-        q, k, v, *gate = ops.linear(x, *self.projections)
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
+        if is_last:
+            q, *gate = ops.linear(ops.take_logit_rows(x, batch), *self.projections[:-2])
+            k, v = ops.linear(x, *self.projections[-2:])
+        else:
+            q, *gate, k, v = ops.linear(x, *self.projections)
         if self.spec.qk_norm:
             q, k = ops.norm(q, self.q_norm), ops.norm(k, self.k_norm)
         q, k = ops.rope(q, self.spec.rope, batch), ops.rope(k, self.spec.rope, batch)

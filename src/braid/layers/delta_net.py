@@ -69,9 +69,10 @@ class DeltaNet:
         self.out_proj = some_inputs(linear(weights.scope("out_proj"), hidden, widths[2]), own[2])
         self.states: list[State] = [*self.convs, self.rule]
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
         *qkv, z, b, a = ops.linear(x, *self.projections)
         q, k, v = (ops.causal_conv(each, conv, batch) for each, conv in zip(qkv, self.convs, strict=True))
         y = ops.delta_rule(q, k, v, a, b, self.rule, batch)
-        (y,) = ops.linear(ops.silu_gate(ops.norm(y, self.norm), z), self.out_proj)
+        y = ops.silu_gate(ops.norm(y, self.norm), z)
+        (y,) = ops.linear(ops.take_logit_rows(y, batch) if is_last else y, self.out_proj)
         return ops.all_reduce(y)

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from braid.checkpoint import Config, WeightStore
 from braid.layers.attention import Attention, AttentionSpec
-from braid.layers.decoder import Decoder, FeedForward, Mixer, layer_kinds
+from braid.layers.decoder import Decoder, FeedForward, Layer, Mixer, layer_kinds
 from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
+from braid.layers.mtp import MtpLayer
+from braid.layers.parts import linear, norm
 from braid.ops import Router
 from braid.parallel import RankLayout
 
@@ -53,8 +55,8 @@ def _mixture(weights: WeightStore, config: Config, layout: RankLayout) -> Mixtur
     return MixtureOfExperts(weights, config, layout, count, config.integer("moe_intermediate_size"), router)
 
 
-def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
-    config = config.with_defaults(
+def _with_defaults(config: Config) -> Config:
+    return config.with_defaults(
         attention_value_scale=None if "attention_value_scale" in config.values else 0.707,  # null means none
         head_dim=192,
         v_head_dim=128,
@@ -66,6 +68,10 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
         if isinstance(config.values.get("moe_layer_freq"), int)
         else config.values.get("moe_layer_freq"),
     )
+
+
+def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
+    config = _with_defaults(config)
     is_window = layer_kinds(
         config, "layer_types", ("full_attention", "sliding_attention"), lambda n: n > 0 and n % 6 != 5
     )
@@ -80,3 +86,20 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
         return attention, (_mixture if is_sparse[number] else DenseMlp)(layer.scope("mlp"), config, layout)
 
     return Decoder(weights, config, halves)
+
+
+def build_mtp(weights: WeightStore, config: Config, layout: RankLayout) -> list[MtpLayer]:
+    """Window layers with a dense MLP. Configs do not say how many there are."""
+    config, hidden, layers = _with_defaults(config), config.integer("hidden_size"), list[MtpLayer]()
+    while (block := weights.scope(f"model.mtp.layers.{len(layers)}")).has_module("eh_proj") or not layers:
+        spec = replace(_attention_spec(config, windowed=True), first_position=len(layers) + 1)
+        names = ("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm")
+        embedding_norm, hidden_norm, input_norm, mlp_norm, final_norm = (
+            norm(block.scope(name), config, hidden) for name in names
+        )
+        attention = Attention(block.scope("self_attn"), config, layout, spec)
+        layer = Layer(input_norm, attention, mlp_norm, DenseMlp(block.scope("mlp"), config, layout))
+        layers.append(
+            MtpLayer(embedding_norm, hidden_norm, linear(block.scope("eh_proj"), hidden, 2 * hidden), layer, final_norm)
+        )
+    return layers

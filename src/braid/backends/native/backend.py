@@ -7,20 +7,20 @@ from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
-from braid.batch import PAGE_TOKENS, Batch, Unit
+from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
 from braid.ops import Forward, State
 from braid.sampling import Draw, Logprobs, Sample
 
 
 class NativeBackend:
-    def __init__(self, num_threads: int, cache_type: str) -> None:
+    def __init__(self, num_threads: int, cache: CacheSpec) -> None:
         instruction_set, self._kernels = load_kernels()
-        assert self._kernels.PAGE_TOKENS == PAGE_TOKENS
+        assert self._kernels.PAGE_TOKENS == PAGE_TOKENS and self._kernels.STRIP_TOKENS == STRIP_TOKENS
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._workspace = self._kernels.Workspace(num_threads)
         self._parameters = Parameters(self._kernels, num_threads)
-        self._cache = Cache(self._kernels, cache_type)
+        self._cache = Cache(self._kernels, cache)
 
     def weight_bytes(self, weight: Weight) -> int:
         self._parameters.check_format(weight)

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from braid.backends.native.cache import Cache
 from braid.backends.native.parameters import Parameters
 from braid.batch import Batch
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops import Conv, DeltaRule, Hidden, KVState, Linear, Mlp, Norm, Rope, Router
 
 
 @dataclass(eq=False)
@@ -59,6 +62,12 @@ class Recorder:
     def take_logit_rows(self, x: Value, batch: Batch) -> Value:
         return self._record("take_logit_rows", x, width=x.width)
 
+    def concat(self, *parts: Value) -> Value:
+        return self._record("concat", parts, width=sum(part.width for part in parts))
+
+    def spread(self, x: Value, columns: NDArray[np.integer], width: int) -> Value:
+        return self._record("spread", x, columns.tolist(), width=width)
+
     def add(self, x: Value, y: Value, scale: float) -> Value:
         return self._record("add", x, y, scale, width=x.width)
 
@@ -78,6 +87,9 @@ class Recorder:
         self._calls.append(("linear", (x, [self._parameters.linear(layer) for layer in layers], outs)))
         return outs
 
+    def draft_logits(self, x: Value, head: Linear, batch: Batch) -> Value:
+        return self._record("draft_logits", x, self._parameters.linear(head), width=head.weight.num_rows)
+
     def gated_mlp(self, x: Value, mlp: Mlp) -> Value:
         return self._record("gated_mlp", x, self._parameters.mlp(mlp), width=x.width)
 
@@ -91,7 +103,7 @@ class Recorder:
         self, q: Value, k: Value, v: Value, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
     ) -> Value:
         width = q.width // state.key_width * state.value_width
-        scales = (state.key_scales, state.value_scales) if self._cache.type == "fp8" else (None, None)
+        scales = (state.key_scales, state.value_scales) if self._cache.spec.type == "fp8" else (None, None)
         vectors = map(self._parameters.vector, (sinks, *scales))
         return self._record("attention", q, k, v, *self._cache.places[state], scale, *vectors, width=width)
 
@@ -103,6 +115,12 @@ class Recorder:
     def delta_rule(self, q: Value, k: Value, v: Value, a: Value, b: Value, rule: DeltaRule, batch: Batch) -> Value:
         rates = map(self._parameters.vector, (rule.rates, rule.rate_biases))
         return self._record("delta_rule", q, k, v, a, b, *self._cache.places[rule], *rates, rule.tiled, width=v.width)
+
+    def save_hidden(self, x: Value, state: Hidden, batch: Batch) -> None:
+        self._calls.append(("save_hidden", (x, *self._cache.places[state])))
+
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Value:
+        return self._record("load_hidden", *self._cache.places[state], shift, width=state.width)
 
     def route(self, logits: Value, router: Router, shared_logit: Value | None = None) -> Value:
         width = 2 * (router.top_k + (shared_logit is not None))

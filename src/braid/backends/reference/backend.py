@@ -7,30 +7,33 @@ from torch import Tensor
 
 from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.sample import sample_row
-from braid.batch import PAGE_TOKENS, Batch, Unit
+from braid.batch import PAGE_TOKENS, Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
-from braid.ops import Conv, Forward, KVState, State
+from braid.ops import Conv, Forward, Hidden, KVState, State
 from braid.sampling import Draw, Sample
 
 
-def _unit_shape(state: State) -> tuple[int, ...]:
+def _unit_shape(state: State, max_drafts: int) -> tuple[int, ...]:
+    """A slot's log is the whole state after each draft: plain, and large."""
     if isinstance(state, KVState):
         return PAGE_TOKENS, state.num_heads, state.key_width + state.value_width
+    if isinstance(state, Hidden):
+        return state.depth, state.width
     if isinstance(state, Conv):
-        return state.weight.num_columns - 1, state.weight.num_rows
-    return state.num_value_heads, state.key_width, state.value_width
+        return 1 + max_drafts, state.weight.num_columns - 1, state.weight.num_rows
+    return 1 + max_drafts, state.num_value_heads, state.key_width, state.value_width
 
 
 class ReferenceBackend:
-    def __init__(self, device: str, num_threads: int, cache_type: str = "auto") -> None:
+    def __init__(self, device: str, num_threads: int, cache: CacheSpec) -> None:
         try:
             torch.empty(1, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise BraidError(f"the device {device} is not usable: {str(error).splitlines()[0]}") from None
         self.description = f"reference ({device})"
-        self.ops = ReferenceOps(torch.device(device), cache_type)
-        self._num_threads = num_threads
+        self.ops = ReferenceOps(torch.device(device), cache.type)
+        self._num_threads, self._cache = num_threads, cache
 
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.num_rows * weight.num_columns
@@ -39,12 +42,14 @@ class ReferenceBackend:
         return 0
 
     def unit_bytes(self, state: State) -> int:
-        return 4 * math.prod(_unit_shape(state))
+        return 4 * math.prod(_unit_shape(state, self._cache.max_drafts))
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
         for state in states:
-            shape = (counts[state.unit], *_unit_shape(state))
+            shape = (counts[state.unit], *_unit_shape(state, self._cache.max_drafts))
             self.ops.cache[state] = torch.empty(shape, dtype=torch.float32, device=self.ops.device)
+            if isinstance(state, Hidden):
+                self.ops.hidden_rows = self.ops.cache[state].new_empty(self._cache.num_hidden_rows, state.width)
 
     def discard(self, kind: Unit, unit: int) -> None:
         """A tensor cannot give back a part of itself, so here each pool may come to take the whole budget."""

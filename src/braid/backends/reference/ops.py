@@ -1,13 +1,15 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from braid.batch import PAGE_TOKENS, Batch, Ints
+from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Ints
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router, State
+from braid.ops import Conv, DeltaRule, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -20,6 +22,7 @@ class ReferenceOps:
     def __init__(self, device: torch.device, cache_type: str) -> None:
         self.device, self._cache_type = device, cache_type
         self.cache: dict[State, Tensor] = {}  # the first axis counts pages or slots
+        self.hidden_rows = torch.empty(0)
         self._weights: dict[Weight, Tensor] = {}
 
     def _floats(self, weight: Weight) -> Tensor:
@@ -27,18 +30,33 @@ class ReferenceOps:
             self._weights[weight] = torch.from_numpy(weight.to_floats()).to(self.device)
         return self._weights[weight]
 
-    def _indices(self, values: Ints) -> Tensor:
+    def _indices(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.int64)
 
     def _scan(self, state: State, batch: Batch, step: Callable[[Tensor, int], Tensor]) -> None:
         """Carries a recurrent state through each sequence's rows: step(state, row) gives the next one."""
         slots = self.cache[state]
-        for rows, source in zip(pairwise(batch.row_starts), batch.source_slots, strict=True):
-            current = slots[source].clone() if source >= 0 else slots.new_zeros(slots.shape[1:])
-            for row in range(*rows):
+        for number, (begin, end) in enumerate(pairwise(batch.row_starts)):
+            source, sure = batch.source_slots[number], end - 1 - batch.num_drafts[number]
+            current = (
+                slots[source, batch.num_replayed[number]].clone() if source >= 0 else slots.new_zeros(slots.shape[2:])
+            )
+            for row in range(begin, end):
                 current = step(current, row)
                 if batch.row_slots[row] >= 0:
-                    slots[batch.row_slots[row]] = current
+                    slots[batch.row_slots[row], 0] = current
+                if row > sure:
+                    slots[batch.row_slots[sure], row - sure] = current
+
+    def _tokens(self, x: Tensor, batch: Batch) -> Ints:
+        """Those that x has rows for."""
+        return np.arange(len(x), dtype=np.int32) if len(x) == len(batch.token_ids) else batch.logit_rows
+
+    def _in_page(self, state: Hidden, batch: Batch, token: int, position: int) -> Tensor | None:
+        """Where a page of this token's sequence keeps the hidden state of a position, if it does."""
+        table = batch.page_starts[np.searchsorted(batch.row_starts, token, "right") - 1]
+        index = position % PAGE_TOKENS - (PAGE_TOKENS - state.depth)
+        return self.cache[state][batch.pages[table + position // PAGE_TOKENS], index] if index >= 0 else None
 
     def _as_cached(self, x: Tensor, num_heads: int, scales: Weight | None) -> Tensor:
         """[rows, heads, width], rounded as the cache's type demands, though still in float32."""
@@ -56,6 +74,12 @@ class ReferenceOps:
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x[self._indices(batch.logit_rows)]
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
+
+    def spread(self, x: Tensor, columns: NDArray[np.integer], width: int) -> Tensor:
+        return x.new_full((len(x), width), -torch.inf).index_copy(1, self._indices(columns), x)
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         return x + scale * y
@@ -78,13 +102,21 @@ class ReferenceOps:
             for layer in layers
         ]
 
+    def draft_logits(self, x: Tensor, head: Linear, batch: Batch) -> Tensor:
+        (logits,) = self.linear(x, head)
+        strips = torch.arange(logits.shape[1], device=self.device) // STRIP_TOKENS
+        wanted = torch.isin(strips, self._indices(batch.head_strips)) | (len(batch.head_strips) == 0)
+        return logits.where(wanted, -torch.inf)
+
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         gate, up = self.linear(x, mlp.gate, mlp.up)
         return self.linear(_ACTIVATIONS[mlp.activation](gate) * up, mlp.down)[0]
 
     def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor:
         pairs = len(rope.frequencies)
-        angles = self._indices(batch.positions)[:, None, None] * torch.from_numpy(rope.frequencies).to(self.device)
+        angles = self._indices(batch.positions[self._tokens(x, batch)])[:, None, None] * torch.from_numpy(
+            rope.frequencies
+        ).to(self.device)
         cos, sin = rope.amplitude * angles.cos(), rope.amplitude * angles.sin()
         u, w, rest = x.unflatten(1, (-1, rope.head_width)).tensor_split([pairs, 2 * pairs], dim=-1)
         return torch.cat([u * cos - w * sin, w * cos + u * sin, rest], dim=-1).flatten(1)
@@ -92,7 +124,7 @@ class ReferenceOps:
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
     ) -> Tensor:
-        cache, tables = self.cache[state].flatten(0, 1), batch.window_pages if state.window else batch.pages
+        cache, tables = self.cache[state], batch.window_pages if state.window else batch.pages
         q = q.unflatten(1, (state.num_heads, -1, state.key_width))  # [rows, KV heads, group, width]
         k, v = (
             self._as_cached(k, state.num_heads, state.key_scales),
@@ -101,18 +133,20 @@ class ReferenceOps:
         new = torch.cat([k, v], dim=-1)
         sink = self._floats(sinks).view(*q.shape[1:3], 1, 1) if sinks else q.new_tensor(-torch.inf)
         out = q.new_empty(*q.shape[:-1], state.value_width)
+        tokens, window = self._tokens(q, batch), state.window or 2**31 - 1
         for (begin, end), table in zip(pairwise(batch.row_starts), batch.page_starts, strict=False):
-            positions, stop = self._indices(batch.positions[begin:end]), int(batch.positions[end - 1]) + 1
-            window = state.window or stop
-            seen = torch.arange(max(stop - len(positions) + 1 - window, 0), stop, device=self.device)
-            places = self._indices(tables[table:])[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-            cache[places[-len(positions) :]] = new[begin:end]
-            keys, values = cache[places].tensor_split([state.key_width], dim=-1)
+            pages, stop = self._indices(tables[table:]), int(batch.positions[end - 1]) + 1
+            written = self._indices(batch.positions[begin:end])
+            cache[pages[written // PAGE_TOKENS], written % PAGE_TOKENS] = new[begin:end]
+            rows = slice(*np.searchsorted(tokens, [begin, end]))
+            positions = self._indices(batch.positions[tokens[rows]])
+            seen = torch.arange(max(stop - len(positions) + 1 - window, state.first_position), stop, device=self.device)
+            keys, values = cache[pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS].tensor_split([state.key_width], dim=-1)
             ages = positions[:, None] - seen
-            scores = scale * torch.einsum("ihgd,jhd->hgij", q[begin:end], keys)
+            scores = scale * torch.einsum("ihgd,jhd->hgij", q[rows], keys)
             scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
             weights = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], dim=-1).softmax(-1)[..., :-1]
-            out[begin:end] = torch.einsum("hgij,jhd->ihgd", weights, values)
+            out[rows] = torch.einsum("hgij,jhd->ihgd", weights, values)
         return out.flatten(1)
 
     def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
@@ -145,6 +179,20 @@ class ReferenceOps:
 
         self._scan(rule, batch, step)
         return out.flatten(1)
+
+    def save_hidden(self, x: Tensor, state: Hidden, batch: Batch) -> None:
+        self.hidden_rows[self._indices(batch.hidden_targets)] = x
+        for row, token in zip(x, self._tokens(x, batch), strict=True):
+            if (kept := self._in_page(state, batch, token, batch.positions[token])) is not None:
+                kept.copy_(row)
+
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Tensor:
+        out = self.hidden_rows[self._indices(batch.hidden_sources)]
+        for token in np.flatnonzero(batch.hidden_sources < 0).tolist():
+            kept = self._in_page(state, batch, token, batch.positions[token] - shift)
+            assert kept is not None
+            out[token] = kept
+        return out
 
     def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
         shares = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
