@@ -43,21 +43,26 @@ void decode_row(const Layout& layout, const uint8_t* panel, int lane, float* out
   });
 }
 
-// One run of each panel in a strip, as the right side of multiply_floats.
+inline constexpr int kPiece = 128;  // columns of float weights that are multiplied at a time
+
+// A piece of each panel in a strip, as the right side of multiply_floats.
 template <class Format>
-struct FloatRuns {
+struct StoredPiece {
+  static constexpr size_t kColumnBytes = Format::kBytes * kLanes;
   const Block* first;
+  ptrdiff_t ahead;
 
   BRAID_INLINE F32 operator()(size_t k, int panel) const {
-    return Format::decode(Block{first[panel].bytes + k * Format::kBytes * kLanes, nullptr, first[panel].scale});
+    return Format::decode(Block{first[panel].bytes + k * kColumnBytes, nullptr, first[panel].scale});
   }
   BRAID_INLINE void prefetch(size_t k, int panel, int count) const {
-    __builtin_prefetch(first[panel + k % count].bytes + k * Format::kBytes * kLanes + kPrefetchBytes / 2);
+    BRAID_UNROLL
+    for (int each = panel; each < panel + count; ++each)
+      if (k * kColumnBytes % 64 == 0) __builtin_prefetch(first[each].bytes + k * kColumnBytes + ahead);
   }
 };
 
-struct DecodedRuns {
-  static constexpr int kDepth = 128;
+struct DecodedPiece {
   const F32 (*weights)[kStrip / kLanes];
 
   BRAID_INLINE F32 operator()(size_t k, int panel) const { return weights[k][panel]; }
@@ -66,28 +71,30 @@ struct DecodedRuns {
 
 // A few tokens meet the weights as they are decoded. For more, a piece is decoded once into the first-level cache.
 template <class Format>
-void multiply_runs(const Layout& layout, const uint8_t* run, int panels, const Tokens& tokens, float* out,
-                   size_t stride) {
+void multiply_pieces(const Layout& layout, const uint8_t* strip, int panels, const Tokens& tokens, float* out, size_t stride) {
   Block blocks[kStrip / kLanes];
-  const FloatRuns<Format> weights{blocks};
-  for (int first = 0; first < layout.columns; first += layout.run_weights) {
-    const int length = std::min(layout.run_weights, layout.columns - first);
-    for (int panel = 0; panel < panels; ++panel)
-      blocks[panel] = open_run<Format>(layout, run + panel * layout.panel_bytes());
-    run = blocks[0].bytes + size_t(length) * Format::kBytes * kLanes;
+  const size_t panel_bytes = layout.panel_bytes();
+  size_t offset = 0;
+  for (int first = 0, depth = 0, run_end = 0; first < layout.columns; first += depth) {
+    for (int panel = 0; panel < panels; ++panel) {
+      const uint8_t* next = strip + panel * panel_bytes + offset;
+      if (first == run_end) blocks[panel] = open_run<Format>(layout, next);
+      else blocks[panel].bytes = next;
+    }
+    if (first == run_end) run_end = std::min(first + layout.run_weights, layout.columns);
+    depth = std::min(kPiece, run_end - first);
+    offset = blocks[0].bytes - strip + depth * StoredPiece<Format>::kColumnBytes;
+    // Near its end, a panel asks for the beginning of its successor in the next strip.
+    const ptrdiff_t distance = std::max<ptrdiff_t>(kPrefetchBytes / 2, depth * StoredPiece<Format>::kColumnBytes);
+    const StoredPiece<Format> weights{blocks, distance + ptrdiff_t(size_t(blocks[0].bytes - strip + distance) >= panel_bytes ? (panels - 1) * panel_bytes : 0)};
     if (tokens.count <= 6) {
-      multiply_floats(tokens.floats, tokens.count, first, length, weights, panels, out, stride, first > 0);
+      multiply_floats(tokens.floats, tokens.count, first, depth, weights, panels, out, stride, first > 0);
       continue;
     }
-    F32 decoded[DecodedRuns::kDepth][kStrip / kLanes];
-    for (int done = 0; done < length; done += DecodedRuns::kDepth) {
-      const int depth = std::min(DecodedRuns::kDepth, length - done);
-      for (int panel = 0; panel < panels; ++panel)
-        for (int k = 0; k < depth; ++k)
-          decoded[k][panel] = weights(done + k, panel), weights.prefetch(done + k, panel, 1);
-      multiply_floats(tokens.floats, tokens.count, first + done, depth, DecodedRuns{decoded}, panels, out, stride,
-                      first + done > 0);
-    }
+    F32 decoded[kPiece][kStrip / kLanes];
+    for (int panel = 0; panel < panels; ++panel)
+      for (int k = 0; k < depth; ++k) decoded[k][panel] = weights(k, panel), weights.prefetch(k, panel, 1);
+    multiply_floats(tokens.floats, tokens.count, first, depth, DecodedPiece{decoded}, panels, out, stride, first > 0);
   }
 }
 
@@ -97,7 +104,7 @@ void multiply(const Layout& layout, const uint8_t* strip, int panels, const Toke
     for (int panel = 0; panel < panels; ++panel)
       multiply_integers<Format>(layout, strip + panel * layout.panel_bytes(), tokens, out + panel * kLanes, stride);
   } else {
-    multiply_runs<Format>(layout, strip, panels, tokens, out, stride);
+    multiply_pieces<Format>(layout, strip, panels, tokens, out, stride);
   }
 }
 
