@@ -71,6 +71,16 @@ def compressed(bits, group, packed=True, symmetric=True, **options):
     return pack
 
 
+def padded(packer, group):
+    """As auto-round's model-free route packs rows that end inside a group."""
+
+    def pack(weight):
+        tensors, values = packer(np.pad(weight, [(0, 0), (0, -weight.shape[1] % group)]))
+        return {key: each for key, each in tensors.items() if key != "g_idx"}, values[:, : weight.shape[1]]
+
+    return pack
+
+
 def _e4m3(weight, steps):
     codes = torch.from_numpy(weight / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
     return codes, codes.float().numpy() * steps

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from packers import awq, compressed, edit, fp8, gptq, mx, oracle, quantize
+from packers import awq, compressed, edit, fp8, gptq, mx, oracle, padded, quantize
 from single_ops import relative_error, run
 from test_kernels import exactly_quantizable
 
@@ -49,6 +49,9 @@ SCHEMES = {
     "awq": (method("awq", bits=4, group_size=64, version="GEMM"), awq(64)),
     "packed": (targets(num_bits=4, group_size=64), compressed(4, 64, dtype=torch.bfloat16)),
     "packed-zeros": (targets(num_bits=3, group_size=32), compressed(3, 32, symmetric=False, shuffle=True)),
+    "gptq-padded": (method("auto-round", bits=4, group_size=64), padded(gptq(4, 64), 64)),
+    "awq-padded": (method("awq", bits=4, group_size=64), padded(awq(64), 64)),
+    "packed-padded": (targets(num_bits=4, group_size=64), padded(compressed(4, 64), 64)),
     "int8": (targets(num_bits=8, strategy="channel"), compressed(8, -1, False, False, dtype=torch.float32)),
     "fp8-tensor": (method("fp8"), fp8(999, 999, shape=())),
     "fp8-channel": (targets(num_bits=8, type="float", strategy="channel"), fp8(1, 999)),

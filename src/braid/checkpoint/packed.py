@@ -29,12 +29,13 @@ def array(tensor: Weight, lasting: bool = False) -> NDArray[Any]:
     return tensor.view(0, tensor.num_rows, lasting).blocks.view(f"<u{tensor.format.block_bytes}")
 
 
-def _by_row(tensor: Weight) -> Rows:
-    return lambda start, stop, lasting: array(tensor, lasting)[start:stop]
+def _by_row(tensor: Weight, size: int | None = None) -> Rows:
+    return lambda start, stop, lasting: array(tensor, lasting)[start:stop, :size]
 
 
-def _by_column(tensor: Weight, rows_per_column: int = 1) -> Rows:
-    return lambda start, stop, lasting: array(tensor, lasting).T[start // rows_per_column : stop // rows_per_column]
+def _by_column(tensor: Weight, size: int | None = None, step: int = 1) -> Rows:
+    """For a transposed tensor, each of whose columns holds `step` rows."""
+    return lambda start, stop, lasting: array(tensor, lasting).T[start // step : stop // step, :size]
 
 
 def _compact(zeros: Bytes) -> Bytes:
@@ -98,10 +99,16 @@ class PackedLayer:
         if bits not in _WIDTHS:
             raise self._unsupported(f"{bits}-bit integers")
 
+    def _stored_columns(self, size: int, bits: int | None) -> int:
+        """Of rows that take `size` words of codes this wide. Some tools pad the last group."""
+        group = max(self.scheme.group or 1, 1)
+        padded = -(-self.num_columns // group) * group
+        return padded if bits and padded * bits == 32 * size else self.num_columns
+
     def _bits(self, num_words: int) -> int:
         """Of a row's codes, which fill this many words."""
         declared = self.scheme.bits
-        fits = declared and -(-self.num_columns * declared // 32) == num_words
+        fits = declared and -(-self._stored_columns(num_words, declared) * declared // 32) == num_words
         return declared if declared and fits else num_words * 32 // self.num_columns
 
     def _group(self, num_groups: int) -> int:
@@ -161,7 +168,9 @@ class PackedLayer:
             raise self._unsupported(f"AWQ packing for {rows} outputs, which is no multiple of 8")
         bits = codes.num_columns * 32 // rows if is_awq else self._bits(codes.num_rows)
         self._check(bits, is_float=False)
-        self._tensor("qweight", *((columns, rows // 8) if is_awq else (-(-columns * bits // 32), rows)))
+        step_bits = 32 if is_awq else bits  # a column has a word of its own in AWQ
+        stored_words = -(-self._stored_columns(codes.num_rows, step_bits) * step_bits // 32)
+        self._tensor("qweight", stored_words, rows // 8 if is_awq else rows)
         scales, scale_format = self._scale_tensor()
         group = self._group(scales.num_rows)
         self._tensor("scales", scales.num_rows, rows)
@@ -169,7 +178,7 @@ class PackedLayer:
         return self._weight(
             Format(f"INT{bits}", 32, 4 * bits, scale_format, group),
             "awq" if is_awq else "words",
-            _by_column(codes, 8 if is_awq else 1),
+            _by_column(codes, -(-columns * step_bits // 32), 8 if is_awq else 1),
             _by_column(scales),
             self._zeros(lambda: array(zeros), bits, is_awq),
         )
@@ -179,7 +188,8 @@ class PackedLayer:
         bits = self._bits(codes.num_columns) if is_packed else 8
         self._check(bits if is_packed else self.scheme.bits or 8, is_float=False)
         size = -(-self.num_columns * bits // 32) if is_packed else self.num_columns
-        self._tensor("weight_packed" if "weight_packed" in self.tensors else "weight", *self.shape[:-1], size)
+        stored_size = -(-self._stored_columns(codes.num_columns, bits) * bits // 32) if is_packed else size
+        self._tensor("weight_packed" if "weight_packed" in self.tensors else "weight", *self.shape[:-1], stored_size)
         scales, scale_format, group = self._row_scales()
         format = Format(f"INT{bits}", 32, 4 * bits, scale_format, group)
         shape = (self.num_rows, format.num_groups(self.num_columns))
@@ -199,7 +209,7 @@ class PackedLayer:
                 *(shape if math.prod(stored_zeros.shape) > 1 or shape[1] > 1 else ()),
                 types=("I8",),
             )
-        return self._weight(format, "words" if is_packed else "signed", _by_row(codes), scales, zeros)
+        return self._weight(format, "words" if is_packed else "signed", _by_row(codes, size), scales, zeros)
 
     def _mxfp4(self, codes: Weight) -> Weight:
         self._check(4, is_float=True)
