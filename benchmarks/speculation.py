@@ -78,7 +78,7 @@ def time_head(model: str, rounds: int) -> None:
             LLM(model, max_model_len=1024, enable_prefix_caching=False, speculative_config=config)
             for config in (None, {"model": head, "num_speculative_tokens": 3}, {"model": head})
         )
-    engine, figures, reply, drafting_times = drafting._dispatcher._engine, defaultdict(list), [], []
+    engine, figures, reply, drafting_times = drafting._dispatcher._ledger.engine, defaultdict(list), [], []
     propose = engine._drafter.propose
 
     def propose_the_reply(chunks: list) -> None:

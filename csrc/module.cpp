@@ -94,6 +94,8 @@ nb::list sample_rows(Workspace& work, const Tensor& logits, const nb::list& tupl
     Draw& draw = draws[row];
     unpack(draw.temperature, draw.top_p, draw.min_p, draw.top_k, draw.key, draw.biases, draw.repetition_penalty,
            draw.repeated, draw.penalties, draw.given_token, draw.num_logprobs);
+    const auto allowed = nb::cast<nb::bytes>(tuple[11]);
+    draw.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
   }
   std::vector<Sample> samples;
   {

@@ -132,7 +132,7 @@ class Eagle:
 
 
 def engine_of(llm):
-    return llm._dispatcher._engine
+    return llm._dispatcher._ledger.engine
 
 
 def watch_drafts(llm, forced=None):

@@ -2,6 +2,7 @@
 
 from itertools import pairwise, product
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from braid.cache import CacheManager, Footprint
 from braid.engine import Engine, Limits, Sequence
 from braid.engine.draft_length import DraftLength
 from braid.engine.drafter import Drafter
+from braid.engine.pacer import Pacer
 from braid.sampling import Logprobs, Sample
 
 MAX_LENGTH = 6 * PAGE_TOKENS
@@ -161,6 +163,16 @@ def test_a_running_sequence_advances_in_every_step_of_a_long_prefill():
     engine.step()
     engine.add(sequence_of([0] * 150))
     assert all(running in engine.step() for _ in range(12))
+
+
+def test_prefill_chunks_keep_to_their_time():
+    pacer, costs = Pacer(0.5), []
+    for row_seconds in np.linspace(0.002, 0.006, 30):  # rows get dearer as the context grows
+        rows = pacer.max_rows(512, 2, is_streaming=True)
+        costs.append(0.03 + rows * row_seconds)
+        pacer.note_prefill(rows, costs[-1])
+    assert max(costs) < 0.55 and min(costs[3:]) > 0.45
+    assert pacer.max_rows(512, 1, is_streaming=False) > 3 * rows and Pacer(None).max_rows(512, 2, True) == 512
 
 
 @pytest.mark.parametrize("footprint", FOOTPRINTS)

@@ -16,7 +16,7 @@ BYTES = Tokenizer(tiny.byte_tokenizer(), {}, {"default": tiny.TEMPLATE})
 
 
 def pieces(tokenizer, token_ids, stops=(), prompt=()):
-    detokenizer, result = Detokenizer(tokenizer, list(prompt), True, stops, False), []
+    detokenizer, result = Detokenizer(tokenizer, list(prompt), set(tokenizer.all_special_ids), stops, False), []
     for token in token_ids:
         result.append(detokenizer.push(token))
         if detokenizer.stopped_by:

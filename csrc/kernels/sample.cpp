@@ -140,7 +140,8 @@ Sample sample_row(const Scores& logits, float* spare, const Draw& draw) {
   const float peak = logits.peak();
   if (!std::isfinite(peak)) return sample;
 
-  const bool adjusted = !draw.biases.empty() || !draw.repeated.empty() || !draw.penalties.empty();
+  const bool adjusted =
+      !draw.biases.empty() || !draw.repeated.empty() || !draw.penalties.empty() || !draw.allowed.empty();
   if (draw.given_token >= 0) {
     sample.token = draw.given_token;
   } else if (draw.temperature == 0 && !adjusted) {
@@ -151,6 +152,10 @@ Sample sample_row(const Scores& logits, float* spare, const Draw& draw) {
     for (const int token : draw.repeated)
       spare[token] = spare[token] > 0 ? spare[token] / draw.repetition_penalty : spare[token] * draw.repetition_penalty;
     for (const auto& [token, penalty] : draw.penalties) spare[token] -= penalty;
+    for (int first = 0; !draw.allowed.empty() && first < logits.count; first += kLanes) {
+      const I32 bits = int(load<uint16_t>(&draw.allowed[first / 16 * 2])) >> (first % 16 + lane_numbers()) & 1;
+      store(spare + first, bits != 0 ? load(spare + first) : splat(-kInfinity));
+    }
     const Scores scores{spare, logits.count};
     const float adjusted_peak = adjusted ? scores.peak() : peak;
     if (!std::isfinite(adjusted_peak)) return sample;
@@ -165,6 +170,7 @@ void check(const Draw& draw, int vocabulary) {
   for (const auto& [token, bias] : draw.biases) known(token);
   for (const int token : draw.repeated) known(token);
   for (const auto& [token, penalty] : draw.penalties) known(token);
+  require(draw.allowed.empty() || draw.allowed.size() >= size_t(round_up(vocabulary, 32)) / 8, "a mask is too short");
   if (draw.given_token != -1) known(draw.given_token);
   require(draw.temperature == 0 || (draw.temperature > 1e-30f && draw.temperature < 1e30f),
           "the temperature is out of range");

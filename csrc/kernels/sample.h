@@ -17,6 +17,7 @@ struct Draw {
   std::vector<std::pair<int, float>> penalties;
   int given_token;                  // -1: choose one
   std::optional<int> num_logprobs;  // -1: the whole vocabulary
+  std::vector<uint8_t> allowed;
 };
 
 struct Sample {

@@ -6,3 +6,11 @@ class BraidError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.splitlines()))
+
+
+class ContextLengthError(BraidError):
+    def __init__(self, count: str, limit: int) -> None:
+        super().__init__(
+            f"the prompt has {count} tokens, but the maximum context length (max_model_len) is {limit} tokens, "
+            "including the reply"
+        )

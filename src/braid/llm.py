@@ -9,7 +9,7 @@ from braid.checkpoint import locate, open_checkpoint
 from braid.errors import BraidError
 from braid.options import Options
 from braid.outputs import Metric, RequestOutput
-from braid.requests import Dispatcher, Prompt, PromptReader, Request
+from braid.requests import Dispatcher, Ledger, Prompt, PromptReader, Request
 from braid.sampling_params import SamplingParams
 from braid.startup import Plan
 from braid.text import Tokenizer, load_tokenizer
@@ -18,11 +18,10 @@ from braid.text.messages import Message
 logger = logging.getLogger("braid")
 
 
-class LLM:
-    """A loaded model. `model` is a folder, a file or a Hub id (`repo` or `repo:Q4_K_M`); docs/python.md lists the
-    options. Calls from several threads share its batches."""
+class Loaded:
+    """What `LLM` and `AsyncLLM` share."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def _load(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Ledger:
         chosen = Options.from_keywords(options)
         checkpoint = open_checkpoint(locate(model, chosen.revision), chosen.hf_overrides)
         plan = Plan(checkpoint, chosen)
@@ -34,7 +33,22 @@ class LLM:
             logger.warning("%s has no tokenizer: prompts must be token ids, and results have no text", checkpoint.path)
         engine, max_model_len = plan.start()
         self._reader = PromptReader(tokenizer, checkpoint.generation, plan.model.vocab_size, max_model_len, chosen.seed)
-        self._dispatcher = Dispatcher(engine)
+        return Ledger(engine)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._reader.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those that the checkpoint recommends, which serve when a call gives none."""
+        return self._reader.default_params()
+
+
+class LLM(Loaded):
+    """A loaded model. `model` is a folder, a file or a Hub id (`repo` or `repo:Q4_K_M`); docs/python.md lists the
+    options. Calls from several threads share its batches."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._dispatcher = Dispatcher(self._load(model, options))
 
     def generate(
         self,
@@ -45,12 +59,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes the prompts together, and returns their results in order. All are checked before any runs."""
         listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(listed)
-        if len(params) != len(listed):
-            raise BraidError(f"there are {len(listed)} prompts but {len(params)} sampling_params")
-        requests = [self._reader.request(prompt, each) for prompt, each in zip(listed, params, strict=True)]
-        with self._dispatcher.running(requests):
-            return [self._dispatcher.wait(request, whole=True) for request in _with_progress(requests, use_tqdm)]
+        return self._generate(listed, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -61,10 +70,10 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several. The template options are `tools`, `chat_template`,
-        `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`."""
+        `chat_template_kwargs`, `add_generation_prompt`, `continue_final_message` and `cache_salt`."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        prompts = [self._chat_prompt(each, **template_options) for each in (messages if several else [messages])]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        prompts = [self._reader.chat_prompt(each, **template_options) for each in (messages if several else [messages])]
+        return self._generate(prompts, sampling_params, use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -76,22 +85,13 @@ class LLM:
         self, messages: Sequence[Message], sampling_params: SamplingParams | None = None, **template_options: Any
     ) -> Generator[RequestOutput, None, None]:
         """`stream` for one conversation, with the template options of `chat`."""
-        return self.stream(self._chat_prompt(messages, **template_options), sampling_params)
-
-    def get_tokenizer(self) -> Tokenizer:
-        return self._reader.tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """Those that the checkpoint recommends, which serve when a call gives none."""
-        return self._reader.default_params()
+        return self._stream(
+            self._reader.request(self._reader.chat_prompt(messages, **template_options), sampling_params)
+        )
 
     def get_metrics(self) -> list[Metric]:
-        with self._dispatcher.engine() as engine:
-            by_position = [
-                Metric("braid:spec_decode_num_accepted_tokens_per_pos", count, {"position": str(position)})
-                for position, count in enumerate(engine.accepted_by_position)
-            ]
-            return [Metric(f"braid:{name}", value) for name, value in engine.metrics().items()] + by_position
+        with self._dispatcher.ledger() as ledger:
+            return ledger.metrics()
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
@@ -109,24 +109,15 @@ class LLM:
                 yield output
         yield output
 
-    def _chat_prompt(
-        self,
-        messages: Any,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> Prompt:
-        options: dict[str, Any] = {
-            "tools": tools,
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-        }
-        text, token_ids = self._reader.tokenizer._chat_prompt(messages, **options | dict(chat_template_kwargs or {}))
-        return {"prompt": text, "prompt_token_ids": token_ids}
+    def _generate(
+        self, prompts: list[Any], params: SamplingParams | Sequence[SamplingParams] | None, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        listed = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(listed) != len(prompts):
+            raise BraidError(f"there are {len(prompts)} prompts but {len(listed)} sampling_params")
+        requests = [self._reader.request(prompt, each) for prompt, each in zip(prompts, listed, strict=True)]
+        with self._dispatcher.running(requests):
+            return [self._dispatcher.wait(request, whole=True) for request in _with_progress(requests, use_tqdm)]
 
 
 def _with_progress(requests: list[Request], wanted: bool) -> Iterable[Request]:

@@ -12,7 +12,7 @@ from braid.speculative_config import SpeculativeConfig
 BACKENDS = ("native", "reference")
 
 
-def _option(default: Any, kind: type, meaning: str, low: int = 1, high: int = 2**62) -> Any:
+def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float = 2**62) -> Any:
     return field(default=default, metadata={"kind": kind, "help": meaning, "range": (low, high)})
 
 
@@ -24,8 +24,12 @@ class Options:
     max_model_len: int | None = _option(None, int, "tokens of prompt and reply; by default the model's, if it fits", 2)
     max_num_seqs: int = _option(64, int, "sequences that run at once", high=2**16)
     max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
+    max_step_seconds: float | None = _option(None, float, "shortens prefill chunks to about this time", 0.001, 3600)
     enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
     kv_cache_memory_bytes: int | None = _option(None, int, "the cache's size; by default half of the free memory")
+    gpu_memory_utilization: float | None = _option(
+        None, float, "the share of free memory for weights and cache", 0.01, 1
+    )
     kv_cache_dtype: str = _option("auto", str, "of keys and values: auto (16 bits), fp8 or int8")
     quantization: str | None = _option(None, str, "q8_0 or q4_0, to quantize float weights as they load")
     mmap_experts: bool | None = _option(None, bool, "leave experts in their files; by default if memory is short")
@@ -39,6 +43,12 @@ class Options:
     )
     tokenizer: str | None = _option(None, str, "a folder, GGUF file or Hub id to take the tokenizer from")
     chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
+    # So that vLLM's commands work.
+    dtype: str = _option("auto", str, "the least precision to compute in; weights always stay as they are stored")
+    tensor_parallel_size: int = _option(1, int, "ranks that share each layer; only 1", high=1)
+    language_model_only: bool = _option(True, bool, "only the text model ever runs")
+    trust_remote_code: bool = _option(False, bool, "has no effect: a checkpoint's code is never run")
+    enforce_eager: bool = _option(False, bool, "has no effect on the CPU")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -47,6 +57,8 @@ class Options:
                 value = option.default
             elif kind is int:
                 value = check.integer(name, value, *option.metadata["range"])
+            elif kind is float:
+                value = check.number(name, value, *option.metadata["range"])
             elif kind is bool:
                 value = check.flag(name, value)
             elif kind is str and isinstance(value, os.PathLike):
@@ -55,6 +67,11 @@ class Options:
                 raise BraidError(f"{name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
             setattr(self, name, value)
         check.choice("backend", self.backend, BACKENDS)
+        check.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "half", "float32", "float"))
+        if self.dtype in ("float32", "float") and self.backend == "native":
+            raise BraidError("dtype float32 needs the reference backend: the native one caches keys in 16 bits")
+        if not self.language_model_only:
+            raise BraidError("language_model_only cannot be turned off: Braid runs no vision or audio encoder")
         self.kv_cache_dtype = check.choice(
             "kv_cache_dtype", self.kv_cache_dtype.removesuffix("_e4m3"), ("auto", "fp8", "int8")
         )

@@ -20,7 +20,7 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[Mapping[int, Logprob]] | None
     cumulative_logprob: float | None
-    finish_reason: str | None  # "stop" or "length"
+    finish_reason: str | None  # "stop", "length" or "abort"
     stop_reason: int | str | None  # the stop string or stop token; None for the model's own end of sequence
 
     def finished(self) -> bool:

@@ -2,11 +2,36 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from braid import validation as check
 from braid.errors import BraidError
 
 MAX_CHOICES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the answer must be. Exactly one field is given."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise BraidError(f"structured_outputs needs exactly one of {', '.join(vars(self))}")
+        name, value = f"structured_outputs.{given[0]}", getattr(self, given[0])
+        if self.choice is not None:
+            if isinstance(value, str) or not [check.text(name, each) for each in _listed(name, value)]:
+                raise BraidError(f"{name} must be a list of strings, with at least one")
+        elif self.json_object is not None and value is self.json_object:
+            check.flag(name, value)
+        elif not isinstance(self.json, Mapping):
+            check.text(name, value)
 
 
 @dataclass(kw_only=True)
@@ -33,6 +58,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None  # or a mapping with its fields
 
     def __post_init__(self) -> None:
         self.n = check.integer("n", self.n, 1, MAX_CHOICES)
@@ -51,6 +77,12 @@ class SamplingParams:
             raise BraidError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             check.flag(name, getattr(self, name))
+        if isinstance(fields := cast(object, self.structured_outputs), Mapping):
+            for name in fields:
+                check.choice("the structured_outputs key", name, tuple(StructuredOutputsParams.__annotations__))
+            self.structured_outputs = StructuredOutputsParams(**fields)
+        elif not isinstance(fields, StructuredOutputsParams | None):
+            raise BraidError("structured_outputs must be a StructuredOutputsParams")
 
         stops = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         self.stop = [check.text("a stop string", stop) for stop in stops]

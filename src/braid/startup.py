@@ -52,6 +52,7 @@ class Plan:
             num_sequences=options.max_num_seqs,
             num_tokens=options.max_num_batched_tokens,
             num_logit_rows=max(options.max_num_seqs * (1 + max_drafts), _LOGIT_BYTES // (4 * self.model.vocab_size)),
+            seconds=options.max_step_seconds,
         )
         cache = CacheSpec(options.kv_cache_dtype, max_drafts, num_hidden_rows(self.limits, len(self._shifts)))
         self.backend = create_backend(
@@ -90,7 +91,13 @@ class Plan:
             least = format_bytes(fixed + needed(2))
             raise BraidError(f"the model needs {least} of memory, but only {format_bytes(available)} is available")
         budget = options.kv_cache_memory_bytes
-        if budget is None:
+        if budget is None and options.gpu_memory_utilization is not None:
+            budget = min(spare, int(available * options.gpu_memory_utilization) - fixed)
+            if budget < needed(2):
+                raise BraidError(
+                    f"gpu_memory_utilization leaves less than the {format_bytes(fixed + needed(2))} needed"
+                )
+        elif budget is None:
             useful = max(options.max_num_seqs, 16) * self.footprint.sequence_bytes(length, length, num_slots=8)
             share = spare // (4 if self.mapped_bytes else 2)  # mapped experts need the rest
             budget = min(max(share, min(spare, needed(options.max_model_len or 2))), useful)

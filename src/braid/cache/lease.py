@@ -10,6 +10,7 @@ class Lease:
     path: list[Node]  # shared, and never written again
     pages: list[int]  # those of the path, then the sequence's own
     num_committed: int  # tokens whose state is in the cache for good
+    salt: str = ""
     window_pages: list[int] = field(default_factory=list)  # by page, with -1 before `first_window_page`
     first_window_page: int = 0
     slot: int = -1  # the recurrent state; copied on write if a checkpoint has it too

@@ -28,6 +28,10 @@ class CacheManager:
         self._tree = PrefixTree(self.pools, self._max_minor)
         self._leases: set[Lease] = set()
 
+    def evict_all(self) -> None:
+        """Forgets whatever no running sequence holds."""
+        self._tree.make_room(self.budget)
+
     @property
     def held_bytes(self) -> int:
         """What running sequences hold. The rest of the cache gives way to them."""
@@ -48,12 +52,12 @@ class CacheManager:
             depth -= 1
         return path[:depth]
 
-    def num_reusable(self, token_ids: list[int], limit: int) -> int:
-        return len(self._resumable(self._tree.match(token_ids, limit))) * PAGE_TOKENS
+    def num_reusable(self, token_ids: list[int], limit: int, salt: str) -> int:
+        return len(self._resumable(self._tree.match(token_ids, limit, salt))) * PAGE_TOKENS
 
-    def admit(self, token_ids: list[int], limit: int, chunk: int, turn_ends: Set[int]) -> Lease | None:
+    def admit(self, token_ids: list[int], limit: int, chunk: int, turn_ends: Set[int], salt: str) -> Lease | None:
         """Room for these tokens, in steps of `chunk`, with the cached state of at most the first `limit`."""
-        matched = self._tree.match(token_ids, limit)
+        matched = self._tree.match(token_ids, limit, salt)
         path = self._resumable(matched)
         num_cached, checkpoint = len(path) * PAGE_TOKENS, path[-1].checkpoint if path else None
         needed = self.footprint.sequence_bytes(
@@ -63,7 +67,9 @@ class CacheManager:
         if self.held_bytes + needed > self.budget:
             return None
         self._tree.hold(path)
-        lease = Lease(path, [node.page for node in path], num_cached, num_saved=num_cached, decode_start=len(token_ids))
+        lease = Lease(
+            path, [node.page for node in path], num_cached, salt, num_saved=num_cached, decode_start=len(token_ids)
+        )
         self._leases.add(lease)
         if checkpoint:
             self._resume(lease, checkpoint)
@@ -124,7 +130,9 @@ class CacheManager:
         Drafts after them are forgotten."""
         for position in _page_ends(lease.num_committed, num_tokens) if self.prefix_caching else ():
             index = len(lease.path)
-            lease.pages[index] = self._tree.extend(lease.path, page_key(token_ids, index), lease.pages[index]).page
+            lease.pages[index] = self._tree.extend(
+                lease.path, page_key(token_ids, index, lease.salt), lease.pages[index]
+            ).page
             if self._wants(lease, position) and (position in lease.saves or not self.footprint.slot_bytes):
                 self._leave_checkpoint(lease, position)
         lease.num_committed = num_tokens

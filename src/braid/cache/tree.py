@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache.pool import Pools
 
-Key = tuple[int, ...]
+Key = tuple[int | str, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +29,10 @@ class Checkpoint:
     slot: int
 
 
-def page_key(token_ids: list[int], index: int) -> Key:
-    return tuple(token_ids[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+def page_key(token_ids: list[int], index: int, salt: str) -> Key:
+    """A salt is part of the first page's key, so that only requests with the same one share anything."""
+    tokens = token_ids[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+    return tuple(tokens) if index else (salt, *tokens)
 
 
 class PrefixTree:
@@ -44,11 +46,11 @@ class PrefixTree:
         self._minor: OrderedDict[Checkpoint, None] = OrderedDict()  # capped, so that they cannot flush the rest
         self.num_held = 0
 
-    def match(self, token_ids: list[int], limit: int) -> list[Node]:
+    def match(self, token_ids: list[int], limit: int, salt: str) -> list[Node]:
         """The longest path within the first `limit` tokens."""
         path, node = [], self._root
         for index in range(limit // PAGE_TOKENS):
-            if (child := node.children.get(page_key(token_ids, index))) is None:
+            if (child := node.children.get(page_key(token_ids, index, salt))) is None:
                 break
             path.append(node := child)
         return path

@@ -1,4 +1,4 @@
-"""Measure a model's speed, alone or beside other engines."""
+"""Measure a model's speed, alone or beside other engines. `braid bench serve` measures a server."""
 
 import argparse
 import json

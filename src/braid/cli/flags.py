@@ -9,7 +9,7 @@ from typing import Any
 from braid.options import Options
 
 
-def _json_object(text: str) -> Any:
+def json_value(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
@@ -25,8 +25,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         if kind is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
         else:
-            metavar = {int: "N", str: "TEXT", Mapping: "JSON"}[kind]
-            group.add_argument(flag, type=_json_object if kind is Mapping else kind, metavar=metavar, help=meaning)
+            metavar = {int: "N", float: "X", str: "TEXT", Mapping: "JSON"}[kind]
+            group.add_argument(flag, type=json_value if kind is Mapping else kind, metavar=metavar, help=meaning)
 
 
 def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:

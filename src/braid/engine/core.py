@@ -59,7 +59,10 @@ class Engine:
         ]
         samples = iter(self.executor.execute(batch, draws))
         num_drafts = sum(len(chunk.drafts) for chunk in chunks)
-        self._draft_length.note_step(len(chunks), len(batch.token_ids), num_drafts, time.perf_counter() - began)
+        num_rows, seconds = len(batch.token_ids), time.perf_counter() - began
+        self._draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
+        if num_rows > len(chunks) + num_drafts:
+            self.scheduler.pacer.note_prefill(num_rows, seconds)
         advanced = [
             chunk.sequence
             for chunk in chunks

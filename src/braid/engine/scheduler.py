@@ -8,6 +8,7 @@ from braid.batch import PAGE_TOKENS
 from braid.cache import CacheManager, Lease
 from braid.engine.chunk import Chunk
 from braid.engine.draft_length import DraftLength
+from braid.engine.pacer import Pacer
 from braid.engine.sequence import Sequence
 
 
@@ -18,10 +19,13 @@ class Limits:
     num_sequences: int
     num_tokens: int
     num_logit_rows: int  # each is as wide as the vocabulary
+    seconds: float | None = None  # aimed at, when there are prompts to compute
 
 
 def _num_shared(sequence: Sequence, other: Sequence) -> int:
     """The tokens, in whole pages, that a sequence could take from another."""
+    if sequence.cache_salt != other.cache_salt:
+        return 0
     ours, theirs, limit, end = sequence.token_ids, other.token_ids, sequence.first_logit_position, PAGE_TOKENS
     while end <= limit and ours[end - PAGE_TOKENS : end] == theirs[end - PAGE_TOKENS : end]:
         end += PAGE_TOKENS
@@ -31,6 +35,7 @@ def _num_shared(sequence: Sequence, other: Sequence) -> int:
 class Scheduler:
     def __init__(self, cache: CacheManager, limits: Limits, draft_length: DraftLength) -> None:
         self.cache, self.limits, self.draft_length = cache, limits, draft_length
+        self.pacer = Pacer(limits.seconds)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
         self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
@@ -47,7 +52,9 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
-        num_tokens, num_logit_rows = self.limits.num_tokens, self.limits.num_logit_rows
+        is_streaming = any(sequence.num_generated for sequence in self.running)
+        num_tokens = self.pacer.max_rows(self.limits.num_tokens, len(self.running), is_streaming)
+        num_logit_rows = self.limits.num_logit_rows
         preemptions_before = self.num_preemptions
         while num_tokens and num_logit_rows:
             if len(chunks) == len(self.running) and (self.num_preemptions > preemptions_before or not self._admit()):
@@ -85,7 +92,11 @@ class Scheduler:
         if self._will_be_cached(sequence):
             return False
         sequence.lease = self.cache.admit(
-            sequence.token_ids, sequence.first_logit_position, self.limits.num_tokens, sequence.turn_ends
+            sequence.token_ids,
+            sequence.first_logit_position,
+            self.limits.num_tokens,
+            sequence.turn_ends,
+            sequence.cache_salt,
         )
         if sequence.lease is None:
             return False
@@ -102,7 +113,7 @@ class Scheduler:
         """Whether a running sequence is about to compute more of this one's prefix, which is then worth a wait."""
         if not self.cache.prefix_caching:
             return False
-        num_reusable = self.cache.num_reusable(sequence.token_ids, sequence.first_logit_position)
+        num_reusable = self.cache.num_reusable(sequence.token_ids, sequence.first_logit_position, sequence.cache_salt)
         return any(
             other.lease is not None and _num_shared(sequence, other) > max(num_reusable, other.lease.num_committed)
             for other in self.running

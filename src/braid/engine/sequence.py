@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Set
+from typing import Protocol
 
 from braid.cache import Lease
 from braid.sampling import Draw, Logprobs, Sample
@@ -13,14 +14,35 @@ _GREEDY_BELOW = 1e-5  # a lower temperature is taken as zero
 _KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads consecutive positions over all bits
 
 
+class Constraint(Protocol):
+    """Says which tokens may come next."""
+
+    def allowed(self, drafts: list[int]) -> tuple[bytes, bool]:
+        """`Draw.allowed` after these drafts, and whether nothing is left but to end."""
+
+    def advance(self, token: int) -> None: ...
+
+    def error(self) -> str:
+        """Why no token is allowed, if that is known."""
+
+
 class Sequence:
     """Its tokens are *known* once they are in `token_ids`, and *committed* once their state is cached for good."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, *, index: int, seed: int, max_length: int, eos_tokens: Set[int]
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        index: int,
+        seed: int,
+        max_length: int,
+        eos_tokens: Set[int],
+        constraint: Constraint | None = None,
+        cache_salt: str = "",
     ) -> None:
         self.token_ids, self.num_prompt_tokens = list(prompt), len(prompt)
-        self.params = params
+        self.params, self.constraint, self.cache_salt = params, constraint, cache_salt
         self.max_length = max_length if params.max_tokens is None else min(max_length, len(prompt) + params.max_tokens)
         self.lease: Lease | None = None  # while it runs
         self.num_cached_tokens: int | None = None  # when it first ran
@@ -30,7 +52,7 @@ class Sequence:
         self.stop_reason: int | str | None = None
         self._scores_prompt = params.prompt_logprobs is not None and index == 0
         self.turn_ends = eos_tokens
-        self._eos_tokens = frozenset() if params.ignore_eos else eos_tokens
+        self._eos_tokens = frozenset() if params.ignore_eos and not constraint else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         self._key = int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
         self._biases = list((params.logit_bias or {}).items())
@@ -54,7 +76,8 @@ class Sequence:
         if position + 1 < self.num_prompt_tokens:
             return Draw(given_token=self.token_ids[position + 1], num_logprobs=params.prompt_logprobs)
         drafts, biases, penalties = drafts[: position + 1 - len(self.token_ids)], self._biases, []
-        if self.num_generated + len(drafts) < params.min_tokens:
+        allowed, must_end = self.constraint.allowed(drafts) if self.constraint else (b"", False)
+        if self.num_generated + len(drafts) < params.min_tokens and not must_end:
             biases = biases + [(token, -math.inf) for token in self._stop_tokens | self._eos_tokens]
         if params.presence_penalty or params.frequency_penalty:
             presence, frequency = params.presence_penalty, params.frequency_penalty
@@ -72,6 +95,7 @@ class Sequence:
             penalties,
             -1,
             params.logprobs,
+            allowed,
         )
 
     def accept(self, position: int, sample: Sample) -> None:
@@ -95,3 +119,5 @@ class Sequence:
             self.finish_reason, self.stop_reason = "stop", token
         elif len(self.token_ids) >= self.max_length:
             self.finish_reason = "length"
+        elif self.constraint:
+            self.constraint.advance(token)

@@ -1,23 +1,38 @@
 """Checks a request against the model before any of its work is queued."""
 
 import dataclasses
+import hashlib
 import itertools
 import random
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from braid import validation as check
 from braid.checkpoint import Config
 from braid.engine import Sequence
-from braid.errors import BraidError
+from braid.errors import BraidError, ContextLengthError
 from braid.requests.request import Request
 from braid.sampling_params import SamplingParams
 from braid.text import Tokenizer
+from braid.text.dialect import Dialect, Start
+from braid.text.grammar import Grammar, ToolRule
 
-Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
+if TYPE_CHECKING:
+    from braid.text.constraint import GrammarConstraint, Vocabulary
+
+Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}, perhaps with a "cache_salt"
 
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")  # configs often list only one
 _PUBLISHED_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_HUGE_TEXT = 2**18  # characters
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    token_ids: list[int]
+    start: Start
+    cache_salt: str | None
 
 
 class PromptReader:
@@ -44,42 +59,89 @@ class PromptReader:
         values = self._generation.values
         return SamplingParams(**{name: values[name] for name in _PUBLISHED_DEFAULTS if name in self._generation})
 
-    def request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> ChatPrompt:
+        rendered = self.tokenizer._render(messages, **template_options)
+        self._refuse_huge(rendered.text)
+        return ChatPrompt(rendered.text, self.tokenizer._encode_chat(rendered), rendered.start, cache_salt)
+
+    def request(
+        self,
+        prompt: Prompt | ChatPrompt,
+        params: SamplingParams | None,
+        calls: ToolRule | None = None,
+        kept: Iterable[str] = (),
+    ) -> Request:
+        """The control tokens that are `kept` stay in the text, for a parser to find."""
         if not isinstance(params, SamplingParams | None):
             raise BraidError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
         # A checked copy: the caller may have changed the fields, and may do so again.
         params = self.default_params() if params is None else dataclasses.replace(params)
-        text, token_ids = self._read(prompt)
-        self._check_tokens("a logit_bias token id", params.logit_bias or ())
-        self._check_tokens("a stop token id", params.stop_token_ids or ())
-        for name in ("logprobs", "prompt_logprobs"):
-            check.integer(name, getattr(params, name) or 0, -1, self._vocab_size)
-        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
-        seed = self._random.getrandbits(64) if params.seed is None else params.seed
-        sequences = [
-            Sequence(
-                token_ids, params, index=index, seed=seed, max_length=self.max_model_len, eos_tokens=self._eos_tokens
-            )
-            for index in range(params.n)
-        ]
-        return Request(str(next(self._ids)), text, sequences, tokenizer)
-
-    def _read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(given, Mapping) or not given or given.keys() - {"prompt", "prompt_token_ids"}:
-            raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
-        ids = given["prompt_token_ids"] if "prompt_token_ids" in given else self.tokenizer.encode(given["prompt"])
-        token_ids = self._check_tokens("a prompt token id", ids)
+        text, given_ids, start, salt = prompt if isinstance(prompt, ChatPrompt) else self._read(prompt)
+        token_ids = self.check_tokens("a prompt token id", given_ids)
         if not token_ids:
             raise BraidError("the prompt is empty")
         if len(token_ids) >= self.max_model_len:
-            raise BraidError(
-                f"the prompt has {len(token_ids)} tokens, but the maximum context length (max_model_len) is "
-                f"{self.max_model_len} tokens, including the reply"
-            )
-        return given.get("prompt"), token_ids
+            raise ContextLengthError(str(len(token_ids)), self.max_model_len)
+        self.check_tokens("a logit_bias token id", params.logit_bias or ())
+        self.check_tokens("a stop token id", params.stop_token_ids or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            check.integer(name, getattr(params, name) or 0, -1, self._vocab_size)
+        constraint = self._constraint(params, calls, start, token_ids) if params.structured_outputs or calls else None
+        shared: dict[str, Any] = {
+            "seed": self._random.getrandbits(64) if params.seed is None else params.seed,
+            "max_length": self.max_model_len,
+            "eos_tokens": self._eos_tokens,
+            "cache_salt": "" if salt is None else hashlib.sha256(check.text("cache_salt", salt).encode()).hexdigest(),
+        }
+        sequences = [
+            Sequence(token_ids, params, index=index, constraint=constraint and constraint.copy(), **shared)
+            for index in range(params.n)
+        ]
+        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        skipped = (
+            set(tokenizer.all_special_ids) - set(tokenizer.convert_tokens_to_ids(kept))
+            if tokenizer and params.skip_special_tokens
+            else set()
+        )
+        return Request(str(next(self._ids)), text, sequences, tokenizer, skipped)
 
-    def _check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from braid.text.constraint import Vocabulary
+
+        return Vocabulary(self.tokenizer, self._vocab_size, self._eos_tokens)
+
+    def _constraint(
+        self, params: SamplingParams, calls: ToolRule | None, start: Start | None, token_ids: list[int]
+    ) -> "GrammarConstraint":
+        from braid.text.constraint import GrammarConstraint  # few requests need llguidance
+
+        grammar = Grammar(params.structured_outputs, calls, self.tokenizer._special)
+        return GrammarConstraint(
+            self._vocabulary, grammar, start or Dialect().start_after(self.tokenizer.decode(token_ids[-16:]))
+        )
+
+    def _read(self, prompt: Prompt) -> tuple[str | None, Any, None, Any]:
+        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(given, Mapping) or not set() < given.keys() - {"cache_salt"} <= {
+            "prompt",
+            "prompt_token_ids",
+        }:
+            raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
+        ids = given["prompt_token_ids"] if "prompt_token_ids" in given else self.encode(given["prompt"])
+        return given.get("prompt"), ids, None, given.get("cache_salt")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._refuse_huge(check.text("the prompt", text))
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _refuse_huge(self, text: str) -> None:
+        """Encoding takes seconds for a few million characters, so their beginning is tried first."""
+        size = max(_HUGE_TEXT, 8 * self.max_model_len)
+        if len(text) > size and (count := len(self.tokenizer.encode(text[:size])) - 2) >= self.max_model_len:
+            raise ContextLengthError(f"more than {count}", self.max_model_len)
+
+    def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
         size = self._vocab_size
         listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if not isinstance(listed, Iterable):

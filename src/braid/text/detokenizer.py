@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive, and watches for stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from braid.text.tokenizer import Tokenizer
 
@@ -12,10 +12,10 @@ class Detokenizer:
     """Withholds only the bytes of an unfinished character and text that could begin a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], skip_special: bool, stops: Sequence[str], include_stop: bool
+        self, tokenizer: Tokenizer, prompt: list[int], skipped: Set[int], stops: Sequence[str], include_stop: bool
     ) -> None:
         self._decode, self._stops, self._include_stop = tokenizer.decode, stops, include_stop
-        self._skipped = frozenset(tokenizer.all_special_ids if skip_special else ())
+        self._skipped = skipped
         # New tokens are decoded after some old ones, since a decoder may strip a space from the start of its text.
         self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._skipped]
         if _INCOMPLETE in self._decode(self._context):

@@ -4,14 +4,34 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from braid import validation as check
 from braid.errors import BraidError
 from braid.text import template
-from braid.text.messages import Message, normalize
+from braid.text.dialect import Start, Tools, detect
+from braid.text.messages import Message, adapt, normalize
+
+_RENDER_OPTIONS = ("tools", "chat_template", "add_generation_prompt", "continue_final_message")
+_LONG_TEXT = 2**13  # characters; longer ones are encoded by a call that lets other threads run
+
+# Byte-level vocabularies spell the bytes that are not printable with the letters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {256 + number: byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class Rendered(NamedTuple):
+    """A chat's prompt. Marks in it break up the control tokens that must stay text."""
+
+    marked: str
+    mark: str
+    start: Start
+
+    @property
+    def text(self) -> str:
+        return self.marked.replace(self.mark, "")
 
 
 class Tokenizer:
@@ -40,7 +60,9 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False) -> list[int]:
         """With `split_special_tokens`, the spelling of a control token is ordinary text."""
         inner = self._literal if split_special_tokens else self._inner
-        return list(inner.encode(check.text("the text", text), add_special_tokens=add_special_tokens).ids)
+        if len(check.text("the text", text)) > _LONG_TEXT:
+            return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(inner.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
@@ -54,8 +76,33 @@ class Tokenizer:
 
     def apply_chat_template(self, conversation: Sequence[Message], *, tokenize: bool = True, **options: Any) -> Any:
         """The prompt's token ids, or its text."""
-        text, token_ids = self._chat_prompt(conversation, **options)
-        return token_ids if tokenize else text
+        known: dict[str, Any] = {"add_generation_prompt": False}
+        known |= {name: options.pop(name) for name in _RENDER_OPTIONS if name in options}
+        rendered = self._render(conversation, **known, chat_template_kwargs=options)
+        return self._encode_chat(rendered) if tokenize else rendered.text
+
+    @cached_property
+    def _token_bytes(self) -> list[bytes]:
+        """By id. A token may hold part of a character."""
+        added = {id: token.content for id, token in self._inner.get_added_tokens_decoder().items()}
+        vocabulary = self._inner.get_vocab()
+        is_byte_level = self.decode(vocabulary.get("\u0100", [])) == "\0"
+        spellings = [b""] * (max(vocabulary.values(), default=-1) + 1)
+        for token, id in vocabulary.items():
+            if id in added:
+                spellings[id] = token.encode()
+            elif is_byte_level:
+                spellings[id] = token.translate(_BYTES).encode("latin-1", "replace")
+            else:
+                is_byte = re.fullmatch("<0x[0-9A-F]{2}>", token)
+                spellings[id] = bytes.fromhex(token[3:5]) if is_byte else token.replace("\u2581", " ").encode()
+        return spellings
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self._token_bytes[token] if token < len(self._token_bytes) else b""
+
+    def _template(self, has_tools: bool) -> str:
+        return self._templates.get("tool_use" if has_tools else "default") or self.chat_template or ""
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
@@ -68,28 +115,40 @@ class Tokenizer:
         longest_first = sorted(self._special, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def _chat_prompt(
+    def _render(
         self,
         conversation: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         chat_template: str | None = None,
-        add_generation_prompt: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        **variables: Any,
-    ) -> tuple[str, list[int]]:
-        """The text and its ids. Only the template and the assistant's own turns can write control tokens: one that
-        is spelled in any other message stays text."""
-        source = chat_template or self._templates.get("tool_use" if tools else "default") or self.chat_template
-        if not source:
+    ) -> Rendered:
+        """Only the template and the assistant's own turns can write control tokens: one that is spelled anywhere
+        else stays text."""
+        if not (source := chat_template or self._template(bool(tools))):
             raise BraidError("this model has no chat template; give one as chat_template, or use a plain prompt")
         if continue_final_message and add_generation_prompt:
             raise BraidError("continue_final_message needs add_generation_prompt=False")
-        messages = normalize(conversation)
-        split, end = secrets.token_hex(16), secrets.token_hex(16)  # marks that no message can contain
-        for message in messages:
-            if message["role"] != "assistant":
-                message["content"] = self._control_pattern.sub(lambda m: m[0][0] + split + m[0][1:], message["content"])
+        mark, end, dialect = secrets.token_hex(16), secrets.token_hex(16), detect(source)  # no message has these
+
+        def as_text(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {as_text(key): as_text(each) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [as_text(each) for each in value]
+            return (
+                self._control_pattern.sub(lambda m: m[0][0] + mark + m[0][1:], value)
+                if isinstance(value, str)
+                else value
+            )
+
+        tools, variables = as_text(tools), as_text(chat_template_kwargs or {})
+        messages = adapt(
+            [each if each["role"] == "assistant" else as_text(each) for each in normalize(conversation)], tools, dialect
+        )
+        continued = messages[-1]["content"] if continue_final_message else None
         if continue_final_message:
             messages[-1]["content"] += end
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
@@ -97,9 +156,14 @@ class Tokenizer:
         if continue_final_message and end not in marked:
             raise BraidError("the chat template drops the final message, so it cannot be continued")
         marked = marked.partition(end)[0]
-        if split not in marked:
-            return marked, self.encode(marked, add_special_tokens=False)
+        return Rendered(marked, mark, dialect.start_after(marked, continued))
+
+    def _encode_chat(self, rendered: Rendered) -> list[int]:
+        if rendered.mark not in rendered.marked:
+            return self.encode(rendered.marked, add_special_tokens=False)
         token_ids = []
-        for index, piece in enumerate(self._control_pattern.split(marked)):
-            token_ids += [self._special[piece]] if index % 2 else self.encode(piece.replace(split, ""), False, True)
-        return marked.replace(split, ""), token_ids
+        for index, piece in enumerate(self._control_pattern.split(rendered.marked)):
+            token_ids += (
+                [self._special[piece]] if index % 2 else self.encode(piece.replace(rendered.mark, ""), False, True)
+            )
+        return token_ids

@@ -28,6 +28,9 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
     scores[repeated] = torch.where(before > 0, before / draw.repetition_penalty, before * draw.repetition_penalty)
     for token, penalty in draw.penalties:
         scores[token] -= penalty
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
+        scores[torch.from_numpy(bits == 0)] = -torch.inf
     return scores
 
 

@@ -1,0 +1,86 @@
+"""Serve a model to OpenAI and Anthropic clients."""
+
+import argparse
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+from braid import validation as check
+from braid.async_llm import AsyncLLM
+from braid.cli.flags import add_engine_flags, engine_options, json_value
+from braid.errors import BraidError
+from braid.options import Options
+
+if TYPE_CHECKING:
+    from braid.server.service import Service
+
+logger = logging.getLogger("braid")
+
+_STEP_SECONDS = 0.4
+_CALL_PARSERS: dict[str, dict[str, Any]] = {  # vLLM's names
+    "hermes": {"call_form": "json"},
+    "qwen3_coder": {"call_form": "xml"},
+    "qwen3_xml": {"call_form": "xml"},
+    "mimo": {"call_form": "xml", "padding": ""},
+    "granite": {"call_form": "granite"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=int, default=8000, help="0: any that is free (default: %(default)s)")
+    add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="by default MODEL as it is given")
+    add("--api-key", nargs="+", action="extend", metavar="KEY", help="by default $BRAID_API_KEY, if it is set")
+    add("--allowed-origins", type=json_value, default=[], metavar="JSON", help="the web pages that may call, as a list")
+    add(
+        "--max-num-queued-reqs", type=int, default=256, metavar="N", help="beyond --max-num-seqs (default: %(default)s)"
+    )
+    add("--max-body-bytes", type=int, default=2**23, metavar="N", help="(default: %(default)s)")
+    add("--shutdown-timeout", type=float, default=60, metavar="X", help="seconds to finish in (default: %(default)s)")
+    add("--metrics-prefix", choices=("braid", "vllm"), default="braid", help="(default: %(default)s)")
+    add(
+        "--default-chat-template-kwargs", type=json_value, default={}, metavar="JSON", help="variables for the template"
+    )
+    add("--tool-call-parser", choices=_CALL_PARSERS, help="by default told from the template")
+    add("--reasoning-parser", choices=("qwen3", "deepseek_r1", "mimo"), help="by default told from the template")
+    add("--enable-auto-tool-choice", action="store_true", help="always on")
+    add_engine_flags(parser)
+    parser.set_defaults(verbose=True, max_step_seconds=_STEP_SECONDS)
+
+
+def _load(parsed: argparse.Namespace) -> "Service":
+    from braid.server.metrics import Metrics
+    from braid.server.service import Service
+
+    llm, names = AsyncLLM(parsed.model, **engine_options(parsed)), parsed.served_model_name or [parsed.model]
+    overrides = _CALL_PARSERS.get(parsed.tool_call_parser, {}) | ({"reasons": True} if parsed.reasoning_parser else {})
+    metrics = Metrics(llm.get_metrics, names[0], parsed.metrics_prefix)
+    service = Service(llm, names, metrics, overrides, parsed.default_chat_template_kwargs)
+    logger.info(
+        "tool calls: %s form; reasoning: %s", service.dialect.call_form, "parsed" if service.dialect.reasons else "none"
+    )
+    return service
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from braid.server.app import Settings, serve  # the other commands start without a web framework
+
+    keys, origins = parsed.api_key or [key for key in [os.environ.get("BRAID_API_KEY")] if key], parsed.allowed_origins
+    if "" in keys:
+        raise BraidError("--api-key must not be empty")
+    if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):
+        raise BraidError("--allowed-origins must be a JSON list of strings")
+    if not isinstance(parsed.default_chat_template_kwargs, dict):
+        raise BraidError("--default-chat-template-kwargs must be a JSON object")
+    num_running = Options(**engine_options(parsed)).max_num_seqs
+    settings = Settings(
+        host=parsed.host,
+        port=check.integer("--port", parsed.port, 0, 65535),
+        api_keys=keys,
+        allowed_origins=origins,
+        max_body_bytes=check.integer("--max-body-bytes", parsed.max_body_bytes, 1),
+        max_requests=num_running + check.integer("--max-num-queued-reqs", parsed.max_num_queued_reqs, 0),
+        shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, 86400),
+    )
+    serve(settings, lambda: _load(parsed))

@@ -1,0 +1,45 @@
+"""An engine with the requests that are in it. For one thread at a time."""
+
+from braid.engine import Engine, Sequence
+from braid.outputs import Metric
+from braid.requests.request import Choice, Request
+
+
+class Ledger:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._choices: dict[Sequence, Choice] = {}  # the unfinished ones, oldest first
+
+    def add(self, request: Request) -> None:
+        for choice in request.choices:
+            self._choices[choice.sequence] = choice
+            self.engine.add(choice.sequence)
+
+    def abort(self, request: Request) -> None:
+        for choice in request.choices:
+            self.engine.finish(choice.sequence, "abort")
+        self._read([choice.sequence for choice in request.choices if choice.sequence in self._choices])
+
+    def step(self) -> None:
+        try:
+            self._read(self.engine.step())
+        except BaseException:
+            # Ctrl-C can land between any two lines of bookkeeping, so trust only the tokens.
+            self.engine.scheduler.restart([each for each in self._choices if not each.finish_reason])
+            self._read(list(self._choices))
+            raise
+
+    def _read(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            choice = self._choices[sequence]
+            choice.read()
+            if choice.finish_reason:
+                self.engine.finish(sequence, choice.finish_reason)
+                del self._choices[sequence]
+
+    def metrics(self) -> list[Metric]:
+        by_position = [
+            Metric("braid:spec_decode_num_accepted_tokens_per_pos", count, {"position": str(position)})
+            for position, count in enumerate(self.engine.accepted_by_position)
+        ]
+        return [Metric(f"braid:{name}", value) for name, value in self.engine.metrics().items()] + by_position

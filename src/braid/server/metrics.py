@@ -1,0 +1,62 @@
+"""Prometheus metrics, under vLLM's names."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from braid.outputs import Metric
+
+_GAUGES = {
+    "num_requests_running": "Sequences in the running batch.",
+    "num_requests_waiting": "Sequences that wait for a place in it.",
+    "kv_cache_usage_perc": "The share of the cache that running sequences hold, from 0 to 1.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens of the prompts that have been answered.",
+    "generation_tokens": "Generated tokens.",
+    "request_success": "Sequences that ended by stopping or at their length.",
+    "prefix_cache_queries": "Prompt tokens looked up in the cache.",
+    "prefix_cache_hits": "Prompt tokens found in the cache.",
+    "num_preemptions": "Times that a sequence gave up its place for lack of cache.",
+    "spec_decode_num_drafts": "Steps of one sequence with drafts.",
+    "spec_decode_num_draft_tokens": "Drafted tokens.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
+    "spec_decode_num_accepted_tokens_per_pos": "The same, by position in the draft.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two steps that give a request tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to its last token.",
+}
+_BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+
+
+class Metrics(Collector):
+    def __init__(self, read: Callable[[], list[Metric]], model_name: str, prefix: str) -> None:
+        self._read, self._model_name, self._prefix, self._registry = read, model_name, prefix, CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._histograms = {
+            name: Histogram(
+                f"{prefix}:{name}", meaning, ["model_name"], registry=self._registry, buckets=_BUCKETS
+            ).labels(model_name)
+            for name, meaning in _HISTOGRAMS.items()
+        }
+
+    def observe(self, name: str, seconds: float) -> None:
+        self._histograms[name].observe(seconds)
+
+    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
+        metrics = self._read()
+        for name, meaning in (_GAUGES | _COUNTERS).items():
+            if own := [metric for metric in metrics if metric.name == f"braid:{name}"]:
+                kind = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
+                family = kind(f"{self._prefix}:{name}", meaning, labels=["model_name", *own[0].labels])
+                for metric in own:
+                    family.add_metric([self._model_name, *metric.labels.values()], metric.value)
+                yield family
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
