@@ -122,9 +122,7 @@ def stall(url: str, length: int) -> None:
         seconds = time.monotonic() - start
     for watcher in watchers:
         watcher.result()
-    print(
-        f"the prompt took {seconds:.1f} s; longest stall {max(gaps):.2f} s; slowest /health {1000 * max(answers):.0f} ms"
-    )
+    print(f"prompt {seconds:.1f} s; longest stall {max(gaps):.2f} s; slowest /health {1000 * max(answers):.0f} ms")
 
 
 def main() -> None:
