@@ -8,6 +8,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "kernels/ops.h"
 #include "kernels/sample.h"
 #include "runtime/bandwidth.h"
@@ -57,12 +59,31 @@ nb::dict list_formats() {
 
 struct Program {
   std::vector<Op> ops;
+  std::vector<Tally> tallies{};  // one for each op, while it is profiled
 };
 
-void replay(const Program& program, Workspace& work, const std::array<Ints, 14>& fields) {
+void replay(Program& program, Workspace& work, const std::array<Ints, 14>& fields) {
   const Batch batch = std::apply([](const auto&... field) { return Batch{view(field)...}; }, fields);
   batch.check();
-  for (const Op& op : program.ops) op.run(work, batch);
+  if (program.tallies.empty()) {
+    for (const Op& op : program.ops) op.run(work, batch);
+    return;
+  }
+  for (size_t index = 0; index < program.ops.size(); ++index) {
+    const auto start = std::chrono::steady_clock::now();
+    work.tally = program.tallies[index];
+    program.ops[index].run(work, batch);
+    work.tally.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    program.tallies[index] = work.tally;
+  }
+}
+
+// Gives each op's seconds, bytes and operations since the last call, and counts anew from here.
+std::vector<std::array<double, 3>> take_profile(Program& program) {
+  std::vector<std::array<double, 3>> figures;
+  for (const Tally& tally : program.tallies) figures.push_back({tally.seconds, tally.bytes, tally.operations});
+  program.tallies.assign(program.ops.size(), {});
+  return figures;
 }
 
 void write_tensor(Tensor& tensor, const Array<float, 2>& values) {
@@ -172,7 +193,10 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
       .def("num_bytes", &HiddenShape::num_bytes)
       .def("row_bytes", &HiddenShape::row_bytes);
   nb::class_<Op>(m, "Op");
-  nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>()).def("replay", replay, WithoutGil());
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::vector<Op>>())
+      .def("replay", replay, WithoutGil())
+      .def("take_profile", take_profile);
 
   m.def("embed", embed);
   m.def("take_logit_rows", take_logit_rows);

@@ -96,6 +96,7 @@ def serving(model, *flags):
 def _main():
     from braid.cli import main
     from braid.engine import Engine, Sequence
+    from braid.server import wire
 
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     ids = {byte: id for id, byte in enumerate(printable + sorted(set(range(256)) - set(printable)))}
@@ -113,6 +114,7 @@ def _main():
         time.sleep(0.02 * any(each.params.presence_penalty == 2 for each in self.scheduler.running))
         return step(self)
 
+    wire._PING_SECONDS = 0.2
     Sequence.draw, Engine.step = scripted_draw, slow_step
     return main()
 

@@ -110,3 +110,15 @@ def test_inspect_published_configs(shared, capsys, name, billions):
     if "Next" in name:
         assert facts["state_bytes_per_token"] == 24 * 1024
         assert facts["state_bytes_per_sequence"] == 36 * 4 * (32 * 128 * 128 + 3 * 8192)
+
+
+def test_a_profile_counts_each_product_once(folder, capsys):
+    flags = ["--prefill", "20", "--decode", "5", "--depth", "0", "--sequences", "0", "--rounds", "1", "--profile"]
+    assert main(["bench", str(folder), *flags, "--json"]) == 0
+    prefill, decode = (
+        {op["op"]: op for op in each["profile"]} for each in json.loads(capsys.readouterr().out)["results"]
+    )
+    assert (prefill["output head"]["operations"], decode["output head"]["bytes"]) == (2 * 300 * 64, 5 * 2 * 300 * 64)
+    assert prefill["gated_mlp"]["operations"] == (20 + 1) * 3 * 2 * 96 * 64  # the last layer has one row
+    assert sum(op["share"] for op in decode.values()) == pytest.approx(1)
+    assert main(["bench", str(folder), *flags]) == 0 and "GOP/s" in capsys.readouterr().out

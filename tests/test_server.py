@@ -284,6 +284,11 @@ def test_e15_hang_ups_free_everything(small, stream, length):
     assert chat(small, "</think>Hi").message.content == "Hi"
 
 
+def test_a_stream_that_waits_gets_comments(small):
+    body = {"prompt": tiny.random_tokens(600, 99), "max_tokens": 1, "stream": True, **SLOW}
+    assert small.call("/v1/completions", body, {"x-api-key": "secret"})[2].startswith(": ping\n\n")
+
+
 def test_e16_every_route_gives_the_same_prompt(server, model):
     expected = LLM(model).chat(HI, SamplingParams(max_tokens=1))[0].prompt_token_ids
     client, claude = client_of(server), claude_of(server)

@@ -1,6 +1,5 @@
 """Constrained replies from models that know nothing of the format."""
 
-import asyncio
 import json
 import re
 
@@ -10,7 +9,7 @@ import tiny
 from servers import XML_TEMPLATE
 from test_speculation import drafting, outputs, replies_of, script
 
-from braid import LLM, AsyncLLM, BraidError, SamplingParams, StructuredOutputsParams
+from braid import LLM, BraidError, SamplingParams, StructuredOutputsParams
 
 SCHEMA = {
     "type": "object",
@@ -94,30 +93,3 @@ def test_e8_drafts_that_cross_from_reasoning_into_the_answer(folder):
         assert (tiny.metrics(llm)["spec_decode_num_accepted_tokens"] > 10) == bool(count)
     thought, answer = results[0][0].outputs[0].text.split("</think>")
     assert thought == "a {b\n" and jsonschema.validate(json.loads(answer), SCHEMA) is None
-
-
-def test_the_async_engine_streams_and_aborts(folder, llm):
-    params = SamplingParams(seed=3, max_tokens=40, ignore_eos=True)
-    endless = SamplingParams(max_tokens=None, ignore_eos=True, n=64)
-
-    async def text_of(stream):
-        return "".join([output.outputs[0].text async for output in stream])
-
-    async def run():
-        async with AsyncLLM(folder) as engine:
-            texts = await asyncio.gather(*(text_of(engine.stream(prompt, params)) for prompt in "abc"))
-            assert texts == [each.outputs[0].text for each in llm.generate(list("abc"), params)]
-            async for output in engine.stream_chat([{"role": "user", "content": "Hi"}], endless, request_id="mine"):
-                await engine.abort(output.request_id)
-            assert output.finished and output.request_id == "mine" and output.outputs[-1].finish_reason == "abort"
-            await anext(stream := engine.stream("a", endless))
-            await stream.aclose()
-            with pytest.raises(BraidError, match="empty"):
-                await text_of(engine.stream(""))
-            await text_of(engine.stream("a", params))
-            assert tiny.metrics(engine)["num_requests_running"] == tiny.metrics(engine)["num_requests_waiting"] == 0
-            await anext(stream := engine.stream("a", endless))
-        with pytest.raises(RuntimeError, match="shut down"):
-            await text_of(stream)
-
-    asyncio.run(run())

@@ -245,6 +245,10 @@ struct Attention {
     const std::vector<Tile> tiles = cut_tiles(batch);
     out->resize(q->rows());
     write_cache(work, batch);
+    for (const Tile& tile : tiles) {
+      work.tally.bytes += double(tile.end - tile.begin) * double(cache.head_bytes()) / kPageTokens;
+      work.tally.operations += 2.0 * (tile.end - tile.begin) * tile.num_queries * (cache.key_width + cache.value_width);
+    }
     const bool divisible = std::ranges::any_of(tiles, [](const Tile& tile) { return tile.num_spans() > 1; });
     if (divisible && int(tiles.size()) < 8 * work.pool.size()) return run_by_span(work, tiles);
     run_by_tile(work, tiles);

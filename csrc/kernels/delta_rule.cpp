@@ -124,6 +124,9 @@ struct DeltaRule {
       require(size_t(input->rows()) == rows, "delta_rule: each token has a row");
     state.check(batch);
     out->resize(int(rows));
+    const double size = double(shape.value_heads) * shape.key_width * shape.value_width;
+    work.tally.bytes += 2 * sizeof(float) * size * batch.num_sequences();  // read and written
+    work.tally.operations += 7 * size * double(rows);
     Token* tokens = work.scratch[0].reserve<Token>(work.pool.size() * rows);
     float* spare = work.scratch[1].reserve<float>(work.pool.size() * shape.block_floats());
     work.pool.run(shape.value_heads * batch.num_sequences(), [&](int task, int worker) {

@@ -47,6 +47,7 @@ class MlpSet {
     for (int id = 0; id < size(); ++id) {
       if (starts[id] == starts[id + 1]) continue;
       widening.add(id, *mlps_[id].gate.matrix, starts[id], starts[id + 1] - starts[id]);
+      widening.note(*mlps_[id].up.matrix, starts[id + 1] - starts[id]);
       narrowing.add(id, *mlps_[id].down.matrix, starts[id], starts[id + 1] - starts[id]);
       for (const Linear* layer : {&mlps_[id].gate, &mlps_[id].up, &mlps_[id].down}) layer->matrix->will_need();
     }
@@ -59,7 +60,7 @@ class MlpSet {
     const Inputs for_gate = suited(inputs, &Mlp::gate, width_, work.scratch[4]),
                  for_up = suited(inputs, &Mlp::up, width_, work.scratch[5]);
 
-    widening.run(work.pool, [&](int id, int strip, int first, int count) {
+    widening.run(work, [&](int id, int strip, int first, int count) {
       const Mlp& mlp = mlps_[id];
       alignas(64) float gate[kMaxTokens][kStrip], up[kMaxTokens][kStrip];
       if (strip == mlp.gate.matrix->num_strips() - 1)  // leaves no undefined numbers past the last row
@@ -76,7 +77,7 @@ class MlpSet {
 
     const Inputs inner = suited(Inputs(int(rows), inner_stride_, floats, inner_stride_, groups), &Mlp::down,
                                 inner_stride_, work.scratch[4]);
-    narrowing.run(work.pool, [&](int id, int strip, int first, int count) {
+    narrowing.run(work, [&](int id, int strip, int first, int count) {
       mlps_[id].down.multiply(strip, inner.slice(first, count), out + first * stride + strip * kStrip, stride);
     });
   }

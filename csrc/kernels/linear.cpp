@@ -35,7 +35,7 @@ Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) 
       outs[index]->resize(x->rows());
       products.add(int(index), *layers[index].matrix, 0, x->rows());
     }
-    products.run(work.pool, [&](int index, int strip, int first, int count) {
+    products.run(work, [&](int index, int strip, int first, int count) {
       const Tensor& out = *outs[index];
       layers[index].multiply(strip, inputs.slice(first, count), out.row(first) + strip * kStrip, out.stride());
     });

@@ -52,6 +52,7 @@ class Matrix {
 
   int rows() const { return rows_; }
   int columns() const { return layout_.columns; }
+  size_t num_bytes() const { return layout_.row_bytes * rows_; }
   int num_strips() const { return ceil_div(rows_, kStrip); }
   bool is_quantized() const { return format_->kernels.block_weights > 1; }
   std::span<const int> order() const { return order_; }  // in which tokens' values must come to `multiply`

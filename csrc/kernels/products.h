@@ -63,8 +63,15 @@ class Inputs {
 // The tasks of several products, to be run as one job.
 class Products {
  public:
+  // Counts a product, for profiles.
+  void note(const Matrix& matrix, int count) {
+    bytes_ += count > 0 ? double(matrix.num_bytes()) : 0;
+    operations_ += 2.0 * matrix.rows() * matrix.columns() * count;
+  }
+
   // Product number `id` takes `count` rows, from `first` on, through a matrix of this shape.
   void add(int id, const Matrix& shape, int first, int count) {
+    note(shape, count);
     // A tile's activations are read again for every strip, so they should stay in the second-level cache.
     const int row_bytes =
         shape.is_quantized() ? shape.columns() / kGroup * int(sizeof(InputGroup)) : 4 * shape.columns();
@@ -78,8 +85,9 @@ class Products {
 
   // Calls task(id, strip, first row, row count).
   template <class Task>
-  void run(Pool& pool, const Task& task) const {
-    pool.run(num_tasks_, [&](int index, int) {
+  void run(Workspace& work, const Task& task) const {
+    work.tally.bytes += bytes_, work.tally.operations += operations_;
+    work.pool.run(num_tasks_, [&](int index, int) {
       const Tile& tile = std::partition_point(tiles_.begin(), tiles_.end(),
                                               [&](const Tile& each) { return each.first_task <= index; })[-1];
       task(tile.id, index - tile.first_task, tile.first, tile.count);
@@ -92,6 +100,7 @@ class Products {
   };
   std::vector<Tile> tiles_;
   int num_tasks_ = 0;
+  double bytes_ = 0, operations_ = 0;
 };
 
 }  // namespace braid

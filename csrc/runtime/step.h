@@ -55,12 +55,18 @@ struct Batch {
   }
 };
 
+// What ops have done, for profiles. Only the large ones count their bytes and operations.
+struct Tally {
+  double seconds = 0, bytes = 0, operations = 0;
+};
+
 // The threads and working memory that the ops of one backend share.
 struct Workspace {
   explicit Workspace(int num_threads) : pool(num_threads) {}
 
   Pool pool;
   Scratch scratch[6];  // an op may use any of these; nothing in them outlives it
+  Tally tally;         // of the op that is running
 
   // Calls body(row) for all rows, on several threads only when there is enough work to pay for them.
   template <class Body>

@@ -15,6 +15,7 @@ from braid.backends.traffic import bytes_read
 from braid.checkpoint import locate, open_checkpoint
 from braid.cli.flags import add_engine_flags, engine_options
 from braid.cli.peers import Peer
+from braid.cli.profile import profile, profile_rows
 from braid.cli.workloads import Workload
 from braid.errors import BraidError
 from braid.llm import LLM
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peer", action="append", default=[], metavar="NAME=COMMAND", help="a llama-bench, with its flags"
     )
+    parser.add_argument("--profile", action="store_true", help="also give the time of each op, and its rates")
     parser.add_argument("--json", action="store_true", help="print every round's figures as JSON")
     add_engine_flags(parser)
 
@@ -101,6 +103,7 @@ def run(parsed: argparse.Namespace) -> None:
                     speeds[work][peer.name].append(
                         peer.speed(checkpoint.path, num_threads, work.prefill, work.decode, work.depth)
                     )
+        profiles = {work: profile(llm, work, model.vocab_size, rng) for work in workloads if parsed.profile}
     report = {
         "model": checkpoint.path.name,
         "instruction_set": instruction_set,
@@ -115,6 +118,7 @@ def run(parsed: argparse.Namespace) -> None:
                 if work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
                 else None,
                 "peers": figures,
+                "profile": profiles.get(work),
             }
             for work, figures in speeds.items()
         ],
@@ -155,9 +159,16 @@ def _table(report: dict[str, Any], peers: list[str]) -> str:
             rows, ["tokens a step", *(f"{each['tokens_per_step'] or 1:.2f}" for each in report["results"])], strict=True
         ):
             row.insert(2, cell)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
     heading = f"{report['model']}, {report['instruction_set']}, {report['num_threads']} threads. "
     heading += f"Memory reads at {_spread([each / 1e9 for each in bandwidths], 1)} GB/s. "
     heading += f"Median and range of {len(bandwidths)} rounds."
-    return "\n".join([heading, "", *("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)])
+    profiles = [
+        f"{each['work']}\n\n{_markdown(profile_rows(each['profile']))}" for each in report["results"] if each["profile"]
+    ]
+    return "\n\n".join([heading, _markdown(rows), *profiles])
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in lines)

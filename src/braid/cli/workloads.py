@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from braid.llm import LLM
@@ -31,21 +32,29 @@ class Workload:
     def length(self) -> int:
         return self.num_prompt_tokens + self.decode + 1
 
-    def speed(self, llm: LLM, vocab_size: int, rng: random.Random) -> float:
-        """Tokens a second. Prompts are random and replies are sampled, so sequences choose different experts."""
-        prompts = [
-            {"prompt_token_ids": rng.choices(range(vocab_size), k=self.num_prompt_tokens)}
+    def requests(self, vocab_size: int, rng: random.Random) -> list[tuple[dict[str, list[int]], SamplingParams]]:
+        """Prompts are random and replies are sampled, so sequences choose different experts."""
+        return [
+            (
+                {"prompt_token_ids": rng.choices(range(vocab_size), k=self.num_prompt_tokens)},
+                SamplingParams(max_tokens=self.decode + 1, ignore_eos=True, seed=rng.getrandbits(32)),
+            )
             for _ in range(self.num_sequences)
         ]
-        params = SamplingParams(max_tokens=self.decode + 1, ignore_eos=True, seed=rng.getrandbits(32))
+
+    def speed(self, llm: LLM, vocab_size: int, rng: random.Random) -> float:
+        """Tokens a second."""
+        prompts, params = zip(*self.requests(vocab_size, rng), strict=True)
         if self.num_sequences > 1:
             lead = _seconds(llm, prompts, SamplingParams(max_tokens=1))
             return self.num_sequences * self.decode / max(_seconds(llm, prompts, params) - lead, 1e-9)
-        times = [time.perf_counter(), *(time.perf_counter() for _ in llm.stream(prompts[0], params))]
+        times = [time.perf_counter(), *(time.perf_counter() for _ in llm.stream(prompts[0], params[0]))]
         return self.prefill / (times[1] - times[0]) if self.prefill else self.decode / (times[-1] - times[1])
 
 
-def _seconds(llm: LLM, prompts: list[dict[str, list[int]]], params: SamplingParams) -> float:
+def _seconds(
+    llm: LLM, prompts: Sequence[dict[str, list[int]]], params: SamplingParams | Sequence[SamplingParams]
+) -> float:
     start = time.perf_counter()
     llm.generate(prompts, params, use_tqdm=False)
     return time.perf_counter() - start

@@ -77,6 +77,8 @@ class PromptReader:
         # A checked copy: the caller may have changed the fields, and may do so again.
         params = self.default_params() if params is None else dataclasses.replace(params)
         text, given_ids, start, salt = prompt if isinstance(prompt, ChatPrompt) else self._read(prompt)
+        if isinstance(given_ids, list) and len(given_ids) >= self.max_model_len:  # before each of them is looked at
+            raise ContextLengthError(str(len(given_ids)), self.max_model_len)
         token_ids = self.check_tokens("a prompt token id", given_ids)
         if not token_ids:
             raise BraidError("the prompt is empty")

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from braid.outputs import Logprob, RequestOutput
@@ -12,6 +12,7 @@ from braid.server.errors import ApiError
 from braid.server.service import Reply, Service
 from braid.server.wire import (
     MAX_CHOICES,
+    MAX_ITEMS,
     Body,
     EventStream,
     Format,
@@ -47,6 +48,13 @@ class OpenAIBody(SamplingBody):
     structured_outputs: Json | None = None
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _refuse_many(cls, given: object) -> object:
+        if isinstance(given, dict) and len(given) > MAX_ITEMS:
+            raise ValueError(f"there are more than {MAX_ITEMS} entries")
+        return given
 
     def sampling(self) -> Json:
         names = OpenAIBody.model_fields.keys() - SamplingBody.model_fields.keys()

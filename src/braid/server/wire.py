@@ -15,7 +15,7 @@ from braid.server.errors import ApiError
 from braid.server.service import Service
 
 MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_CHARACTERS = 128, 20, 64, 1000
-MAX_ITEMS = 2**14  # messages, parts of one, or tools
+MAX_ITEMS = 2**14  # messages, parts of one, tools or biases
 _PING_SECONDS = 10
 
 Json = dict[str, Any]

@@ -1,7 +1,9 @@
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
@@ -21,6 +23,7 @@ class NativeBackend:
         self._workspace = self._kernels.Workspace(num_threads)
         self._parameters = Parameters(self._kernels, num_threads)
         self._cache = Cache(self._kernels, cache)
+        self._programs: list[tuple[Any, list[str]]] = []  # with the names of their ops
 
     def weight_bytes(self, weight: Weight) -> int:
         self._parameters.check_format(weight)
@@ -45,6 +48,8 @@ class NativeBackend:
         recorder = Recorder(self._kernels, self._parameters, self._cache)
         program, result = recorder.finish(forward(recorder, Batch.empty()))
         self._parameters.read_weights()
+        names = ["draft head"] * len(recorder.op_names) if self._programs else [*recorder.op_names[:-1], "output head"]
+        self._programs.append((program, names))
         workspace = self._workspace
 
         def replay(batch: Batch) -> Any:
@@ -52,6 +57,14 @@ class NativeBackend:
             return result
 
         return replay
+
+    def take_profile(self) -> dict[str, NDArray[np.float64]]:
+        """[seconds, bytes, operations] of each kind of op since the last call. The first call starts the counting."""
+        totals: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
+        for program, names in self._programs:
+            for name, figures in zip(names, program.take_profile(), strict=False):
+                totals[name] += figures
+        return totals
 
     def sample(self, logits: Any, draws: list[Draw]) -> list[Sample]:
         return [

@@ -33,6 +33,10 @@ class Recorder:
         self._calls.append((kernel, (*arguments, out)))
         return out
 
+    @property
+    def op_names(self) -> list[str]:
+        return [kernel for kernel, _ in self._calls]
+
     def finish(self, result: Value) -> tuple[Any, Any]:
         """The program and the buffer of its result. A buffer passes to a later value of its width once it is dead."""
         uses = [[each for argument in arguments for each in _values(argument)] for _, arguments in self._calls]
