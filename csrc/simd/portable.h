@@ -46,8 +46,8 @@ BRAID_INLINE void store_i8(int8_t* to, I32 value) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(value[lane]);
 }
 
-// Replaces each byte, which is below 16, with that entry of the table.
-BRAID_INLINE U32 lookup(const int8_t* table, U32 nibbles) {
+// Replaces each byte, which is below 16, with that entry of the table. Inlined, it takes minutes to compile.
+[[gnu::noinline]] inline U32 lookup(const int8_t* table, U32 nibbles) {
   int8_t bytes[sizeof nibbles];
   store(bytes, nibbles);
   for (int8_t& byte : bytes) byte = table[byte];
