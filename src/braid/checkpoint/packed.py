@@ -60,10 +60,14 @@ class PackedLayer:
     def num_columns(self) -> int:
         return self.shape[-1]
 
+    @property
+    def _codes_key(self) -> str:
+        return "weight_packed" if "weight_packed" in self.tensors else "weight"
+
     def weight(self) -> Weight:
         if "qweight" in self.tensors:
             return self._gptq_or_awq()
-        codes = self._tensor("weight_packed" if "weight_packed" in self.tensors else "weight")
+        codes = self._tensor(self._codes_key)
         if "weight_global_scale" in self.tensors or "weight_scale_2" in self.tensors:
             raise self._unsupported("NVFP4")
         if codes.format.name in ("I32", "I8"):
@@ -189,7 +193,7 @@ class PackedLayer:
         self._check(bits if is_packed else self.scheme.bits or 8, is_float=False)
         size = -(-self.num_columns * bits // 32) if is_packed else self.num_columns
         stored_size = -(-self._stored_columns(codes.num_columns, bits) * bits // 32) if is_packed else size
-        self._tensor("weight_packed" if "weight_packed" in self.tensors else "weight", *self.shape[:-1], stored_size)
+        self._tensor(self._codes_key, *self.shape[:-1], stored_size)
         scales, scale_format, group = self._row_scales()
         format = Format(f"INT{bits}", 32, 4 * bits, scale_format, group)
         shape = (self.num_rows, format.num_groups(self.num_columns))
@@ -213,11 +217,7 @@ class PackedLayer:
 
     def _mxfp4(self, codes: Weight) -> Weight:
         self._check(4, is_float=True)
-        self._tensor(
-            "weight_packed" if "weight_packed" in self.tensors else "weight",
-            *self.shape[:-1],
-            -(-self.num_columns // 2),
-        )
+        self._tensor(self._codes_key, *self.shape[:-1], -(-self.num_columns // 2))
         scales, scale_format, group = self._row_scales()
         return self._weight(Format("FP4", 32, 16, scale_format, group), "bytes", _by_row(codes), scales)
 

@@ -16,7 +16,7 @@ _FIRST_COST = 0.3
 class _Record:
     accepted: float
     checked: float  # drafts after a rejected one say nothing
-    num_idle_steps: float = 0.0
+    num_idle_steps: int = 0
 
     def add(self, num_drafts: int, num_accepted: int, memory: float) -> None:
         self.accepted = memory * self.accepted + num_accepted
@@ -61,7 +61,7 @@ class AdaptiveLength(DraftLength):
         if count:  # now and then one less, to keep measuring the cost
             return count - (self._num_steps % (4 if len(costs) < 5 else 32) == 3)
         record.num_idle_steps += 1
-        return int(record.num_idle_steps * _PROBE_SHARE > min(cost, 1))
+        return int(record.num_idle_steps * _PROBE_SHARE > cost)
 
     def note_drafts(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
         record = self._records[sequence]

@@ -15,6 +15,6 @@ class Pacer:
         return min(limit, max(int(affordable), num_running + _LEAST_ROWS))
 
     def note_prefill(self, num_rows: int, seconds: float) -> None:
-        """A short step is slow for each row, so it lowers the estimate only if it was over the bound."""
+        """A short step is slow for each row, so it lowers the estimate only if it took over half of the bound."""
         rate, is_long = num_rows / max(seconds, 1e-9), seconds > (self._seconds or 0) / 2
         self._rows_per_second = rate if is_long else max(rate, self._rows_per_second)

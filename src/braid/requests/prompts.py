@@ -61,8 +61,8 @@ class PromptReader:
 
     def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> ChatPrompt:
         rendered = self.tokenizer._render(messages, **template_options)
-        self._refuse_huge(rendered.text)
-        return ChatPrompt(rendered.text, self.tokenizer._encode_chat(rendered), rendered.start, cache_salt)
+        self._refuse_huge(text := rendered.text)
+        return ChatPrompt(text, self.tokenizer._encode_chat(rendered), rendered.start, cache_salt)
 
     def request(
         self,
