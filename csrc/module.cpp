@@ -13,6 +13,7 @@
 #include "kernels/ops.h"
 #include "kernels/sample.h"
 #include "runtime/bandwidth.h"
+#include "runtime/processor.h"
 
 namespace nb = nanobind;
 using namespace braid;
@@ -128,17 +129,6 @@ nb::list sample_rows(Workspace& work, const Tensor& logits, const nb::list& tupl
     results.append(
         nb::make_tuple(each.token, each.logprob, each.rank, as_bytes(each.top_tokens), as_bytes(each.top_logprobs)));
   return results;
-}
-
-// Best first.
-std::vector<std::string> supported_instruction_sets() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
-#endif
-  names.push_back("portable");
-  return names;
 }
 
 }  // namespace

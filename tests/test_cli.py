@@ -71,6 +71,28 @@ def test_bench_beside_a_peer(folder, tmp_path, capsys):
     assert "| decode 6 at depth 50" in capsys.readouterr().out
 
 
+def test_bench_beside_a_batched_peer_that_fails_at_some_work(folder, tmp_path, capsys):
+    peer = tmp_path / "batched.py"
+    peer.write_text(
+        "import sys\n"
+        "flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
+        "assert flags['-npl'] != '3', 'too many'\n"
+        "print('| PP | S_PP t/s | S_TG t/s |\\n|---|---|---|')\n"
+        "print('| 1 |', int(flags['-npp']) * int(flags.get('-ub', 1)), '|',"
+        " int(flags['-ntg']) * int(flags['-npl']), '|')"
+    )
+    command = ["bench", str(tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")), "--rounds", "2", "--json"]
+    work = ["--prefill", "50", "--decode", "12", "--depth", "50", "--sequences", "2", "3", "--verify", "4"]
+    assert main([*command, *work, "--peer", f"other={sys.executable} {peer}"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    figures = [each["peers"].get("other") for each in report["results"]]
+    assert figures == [[50, 50], [12, 12], [12, 12], [24, 24], None, [48, 48]]
+    assert len(report["failures"]) == 1 and "too many" in report["failures"][0]
+    assert [each["tokens_per_step"] is not None for each in report["results"]] == [False] * 5 + [True]
+    assert main([*command, *work, "--peer", f"other={sys.executable} -c 1/0"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
 def inspect(capsys, *arguments):
     assert main(["inspect", *map(str, arguments), "--json"]) == 0
     return json.loads(capsys.readouterr().out)

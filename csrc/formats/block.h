@@ -12,8 +12,11 @@
 //   kName, kWeights, kBytes   its name and the size of one row's block
 //   field_size(offset)        the width of the field at this byte: 4, or else 2 or 1
 //   prepare(fields)           optional: moves bits within each row's block, once the panel is interleaved
-// and either `F32 decode(Block)`, for floats, or the constants of `Integers` and `Group decode(Block, group)`.
-// formats/registry.cpp lists them all.
+// and either `F32 decode(Block)`, for floats, or the constants of `Integers` with:
+//   Scales scales(Block, index)     those of one group of kGroup weights
+//   U32 codes(Block, index, step)   weights 4 * step to 4 * step + 3 of that group, a byte each
+// In the kernels `step` is a constant, and `index` is one only for `scales`.
+// formats/registry.cpp lists the formats, and formats/dense_codes.h speeds the common ones up.
 #pragma once
 
 #include "simd/simd.h"
@@ -26,24 +29,23 @@ struct Block {
   const uint32_t* codebook = nullptr;
   F32 scale{}, zero{};  // for a format that is kScaled
 
-  BRAID_INLINE const uint8_t* field(int offset) const { return bytes + offset * kLanes; }
-  BRAID_INLINE U32 word(int offset) const { return load<U32>(field(offset)); }
+  BRAID_INLINE const uint8_t* field(size_t offset) const { return bytes + offset * kLanes; }
+  BRAID_INLINE U32 word(size_t offset) const { return load<U32>(field(offset)); }
   BRAID_INLINE U32 byte(int offset) const { return load_u8(field(offset)); }
   // Item `index` of an array of kWidth-bit numbers that starts with the word at `offset`.
   template <int kWidth>
-  BRAID_INLINE U32 item(int offset, int index) const {
-    return word(offset + index * kWidth / 32 * 4) >> index * kWidth % 32 & ((1u << kWidth) - 1);
+  BRAID_INLINE U32 item(size_t offset, size_t index) const {
+    return word(offset + index * kWidth / 32 * 4) >> int(index * kWidth % 32) & ((1u << kWidth) - 1);
   }
   BRAID_INLINE F32 half(int offset) const { return load_half(field(offset)); }
 };
 
-inline constexpr int kPrefetchBytes = 1536;  // how far ahead of a product its weights are asked for
-inline constexpr int kGroup = 32;            // weights, or activations, that are summed as integers
+inline constexpr int kGroup = 32;  // weights, or activations, that are summed as integers
+inline constexpr int kSteps = kGroup / 4;
 
-// kGroup consecutive weights of each row in a panel: weight = scale * (code - kZero) - offset.
-struct Group {
-  U32 codes[kGroup / 4];      // one byte a code
-  F32 scales[2], offsets[2];  // the second ones serve the last 16 codes of a format with kScales == 2
+// weight = scale * (code - kZero) - offset. The second ones serve the last 16 codes of a format with kScales == 2.
+struct Scales {
+  F32 scales[2], offsets[2];
 };
 
 struct Defaults {
@@ -51,12 +53,13 @@ struct Defaults {
   static constexpr int kCodebookSize = 0;
 };
 
-// Defaults for the formats that decode to a Group.
+// Defaults for the formats of scaled integers.
 struct Integers : Defaults {
   static constexpr int kBits = 4;  // codes are unsigned, except that 8 means signed
   static constexpr int kZero = 0;
   static constexpr int kScales = 1;
   static constexpr bool kHasOffset = false;
+  static constexpr bool kCommon = false;  // worth the code of a kernel for each small number of tokens
 };
 
 template <class Format>
@@ -67,6 +70,9 @@ template <int kWidth>
 BRAID_INLINE U32 byte_bits(U32 bytes, int from, int to = 0) {
   return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << kWidth) - 1) << to) * 0x01010101u;
 }
+
+// Moves bit j of a nibble to position `to` of byte j.
+BRAID_INLINE U32 spread_bits(U32 nibble, int to) { return nibble * (0x00204081 << to) & 0x01010101 << to; }
 
 // 2^(exponent + shift), for a shift of -127 or -128, where the smallest results are subnormal.
 BRAID_INLINE F32 power_of_two(U32 exponent, int shift) {

@@ -12,16 +12,12 @@ namespace braid::formats {
 struct IQ4_NL : Integers {
   static constexpr auto kName = "IQ4_NL";
   static constexpr int kWeights = 32, kBytes = 18, kBits = 8;
+  static constexpr bool kCommon = true;
   static constexpr int field_size(int offset) { return offset == 0 ? 2 : 4; }
   static constexpr int8_t kCodes[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
-  static BRAID_INLINE Group decode_nibbles(Block block, int offset, F32 scale) {
-    Group group{.scales = {scale}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) group.codes[step] = lookup(kCodes, nibbles(block, offset, step));
-    return group;
-  }
-  static BRAID_INLINE Group decode(Block block, int) { return decode_nibbles(block, 2, block.half(0)); }
+  static BRAID_INLINE Scales scales(Block block, int) { return {{block.half(0)}}; }
+  static BRAID_INLINE U32 codes(Block block, size_t, int step) { return lookup(kCodes, nibbles(block, 2, step)); }
 };
 
 // | d | the top 2 bits of 8 scales | their low nibbles | 8 times 16 nibble bytes |
@@ -30,9 +26,12 @@ struct IQ4_XS : IQ4_NL {
   static constexpr int kWeights = 256, kBytes = 136;
   static constexpr int field_size(int offset) { return offset < 4 ? 2 : 4; }
 
-  static BRAID_INLINE Group decode(Block block, int index) {
+  static BRAID_INLINE Scales scales(Block block, int index) {
     const U32 scale = block.item<4>(4, index) | (load_u16(block.field(2)) >> 2 * index & 3) << 4;
-    return decode_nibbles(block, 8 + 16 * index, block.half(0) * (to_float(scale) - 32));
+    return {{block.half(0) * (to_float(scale) - 32)}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    return lookup(kCodes, nibbles(block, 8 + 16 * index, step));
   }
 };
 
@@ -43,12 +42,9 @@ struct Eighths : Integers {
   static constexpr int kWeights = 256;
   static constexpr int field_size(int offset) { return offset == 0 ? 2 : 4; }
 
-  static BRAID_INLINE void set(Group& group, int eighth, U32 levels, U32 signs) {
-    BRAID_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const U32 spread = (signs >> 4 * half & 15) * (0x00204081 << 3) & 0x08080808;  // bit j to bit 3 of byte j
-      group.codes[2 * eighth + half] = lookup(Self::kCodes, byte_bits<3>(levels, 4 * half) | spread);
-    }
+  // From the levels and signs of eighth number step / 2.
+  static BRAID_INLINE U32 step_codes(int step, U32 levels, U32 signs) {
+    return lookup(Self::kCodes, byte_bits<3>(levels, step % 2 * 4) | spread_bits(signs >> step % 2 * 4 & 15, 3));
   }
 
   // Seven stored sign bits, and an eighth that makes their number even.
@@ -73,13 +69,13 @@ struct IQ1_S : OneBit<IQ1_S, 16> {
   static constexpr auto kName = "IQ1_S";
   static constexpr int kBytes = 50, kBits = 5;
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    const U32 extra = block.item<16>(34, index), signs = -(extra >> 15);
-    Group group{.scales = {odd_scale(block.half(0) / 8, extra >> 12 & 7)}};
-    BRAID_UNROLL
-    for (int at = 0; at < 4; ++at)
-      set(group, at, gather(block.codebook, block.item<8>(2, 4 * index + at) | (extra >> 3 * at & 7) << 8), signs);
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) {
+    return {{odd_scale(block.half(0) / 8, block.item<16>(34, index) >> 12 & 7)}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 extra = block.item<16>(34, index),
+              entry = block.item<8>(2 + 4 * index, step / 2) | (extra >> step / 2 * 3 & 7) << 8;
+    return step_codes(step, gather(block.codebook, entry), -(extra >> 15));
   }
 };
 
@@ -89,17 +85,16 @@ struct IQ1_M : OneBit<IQ1_M, 32> {
   static constexpr int kBytes = 56, kBits = 6, kScales = 2;
   static constexpr int field_size(int) { return 4; }
 
-  static BRAID_INLINE Group decode(Block block, int index) {
+  static BRAID_INLINE Scales scales(Block block, int index) {
     const auto part_of_d = [&](int at) BRAID_LAMBDA { return block.item<4>(48, 4 * at + 3) << 4 * at; };
     const F32 unit = half_to_float(part_of_d(0) | part_of_d(1) | part_of_d(2) | part_of_d(3)) / 8;
-    const U32 scales = block.item<16>(48, index / 2) >> index % 2 * 6;
-    Group group{.scales = {odd_scale(unit, scales & 7), odd_scale(unit, scales >> 3 & 7)}};
-    BRAID_UNROLL
-    for (int at = 0; at < 4; ++at) {
-      const U32 extra = block.item<4>(32, 4 * index + at);
-      set(group, at, gather(block.codebook, block.item<8>(0, 4 * index + at) | (extra & 7) << 8), -(extra >> 3));
-    }
-    return group;
+    const U32 both = block.item<16>(48, index / 2) >> index % 2 * 6;
+    return {{odd_scale(unit, both & 7), odd_scale(unit, both >> 3 & 7)}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 extra = block.item<16>(32, index) >> step / 2 * 4,
+              entry = block.item<8>(4 * index, step / 2) | (extra & 7) << 8;
+    return step_codes(step, gather(block.codebook, entry), -(extra >> 3 & 1));
   }
 };
 
@@ -108,10 +103,10 @@ struct TwoBits : Eighths<Self> {
   static constexpr int kBits = 8;
   static constexpr int8_t kCodes[16] = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
 
-  static BRAID_INLINE Group with_half_scales(Block block, int offset, int index) {
+  static BRAID_INLINE Scales half_scales(Block block, int offset, int index) {
     const F32 unit = block.half(0) / 8;
-    return {.scales = {Self::odd_scale(unit, block.item<4>(offset, 2 * index)),
-                       Self::odd_scale(unit, block.item<4>(offset, 2 * index + 1))}};
+    return {{Self::odd_scale(unit, block.item<4>(offset, 2 * index)),
+             Self::odd_scale(unit, block.item<4>(offset, 2 * index + 1))}};
   }
 };
 
@@ -120,13 +115,12 @@ struct IQ2_XXS : TwoBits<IQ2_XXS> {
   static constexpr auto kName = "IQ2_XXS";
   static constexpr int kBytes = 66, kCodebookSize = 256;
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    const U32 extra = block.word(6 + 8 * index);
-    Group group{.scales = {odd_scale(block.half(0) / 8, extra >> 28)}};
-    BRAID_UNROLL
-    for (int at = 0; at < 4; ++at)
-      set(group, at, gather(block.codebook, block.item<8>(2 + 8 * index, at)), with_parity(extra >> 7 * at));
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) {
+    return {{odd_scale(block.half(0) / 8, block.word(6 + 8 * index) >> 28)}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    return step_codes(step, gather(block.codebook, block.item<8>(2 + 8 * index, step / 2)),
+                      with_parity(block.word(6 + 8 * index) >> step / 2 * 7));
   }
 };
 
@@ -135,14 +129,10 @@ struct IQ2_XS : TwoBits<IQ2_XS> {
   static constexpr auto kName = "IQ2_XS";
   static constexpr int kBytes = 74, kCodebookSize = 512, kScales = 2;
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    Group group = with_half_scales(block, 66, index);
-    BRAID_UNROLL
-    for (int at = 0; at < 4; ++at) {
-      const U32 both = block.item<16>(2, 4 * index + at);
-      set(group, at, gather(block.codebook, both & 511), with_parity(both >> 9));
-    }
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) { return half_scales(block, 66, index); }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 both = block.item<16>(2 + 8 * index, step / 2);
+    return step_codes(step, gather(block.codebook, both & 511), with_parity(both >> 9));
   }
 };
 
@@ -151,13 +141,10 @@ struct IQ2_S : TwoBits<IQ2_S> {
   static constexpr auto kName = "IQ2_S";
   static constexpr int kBytes = 82, kCodebookSize = 1024, kScales = 2;
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    Group group = with_half_scales(block, 74, index);
-    BRAID_UNROLL
-    for (int at = 4 * index; at < 4 * index + 4; ++at)
-      set(group, at % 4, gather(block.codebook, block.item<8>(2, at) | block.item<2>(66, at) << 8),
-          block.item<8>(34, at));
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) { return half_scales(block, 74, index); }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 entry = block.item<8>(2 + 4 * index, step / 2) | (block.item<8>(66, index) >> step / 2 * 2 & 3) << 8;
+    return step_codes(step, gather(block.codebook, entry), block.item<8>(34 + 4 * index, step / 2));
   }
 };
 
@@ -167,13 +154,12 @@ struct IQ3_XXS : Eighths<IQ3_XXS> {
   static constexpr int kBytes = 98, kCodebookSize = 256, kBits = 6, kZero = 32;
   static constexpr int8_t kCodes[16] = {34, 38, 42, 46, 50, 54, 58, 63, 30, 26, 22, 18, 14, 10, 6, 1};
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    const U32 extra = block.word(66 + 4 * index);
-    const auto entry = [&](int at) BRAID_LAMBDA { return gather(block.codebook, block.item<8>(2, 8 * index + at)); };
-    Group group{.scales = {odd_scale(block.half(0) / 2, extra >> 28)}};
-    BRAID_UNROLL
-    for (int at = 0; at < 4; ++at) set(group, at, entry(2 * at) | entry(2 * at + 1) << 4, with_parity(extra >> 7 * at));
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) {
+    return {{odd_scale(block.half(0) / 2, block.word(66 + 4 * index) >> 28)}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 levels = gather(block.codebook, block.item<8>(2 + 8 * index, step)) << step % 2 * 4;
+    return step_codes(step, levels, with_parity(block.word(66 + 4 * index) >> step / 2 * 7));
   }
 };
 
@@ -183,15 +169,12 @@ struct IQ3_S : Eighths<IQ3_S> {
   static constexpr int kBytes = 110, kCodebookSize = 512, kBits = 5, kZero = 16;
   static constexpr int8_t kCodes[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
 
-  static BRAID_INLINE Group decode(Block block, int index) {
-    const auto entry = [&](int at) BRAID_LAMBDA {
-      return gather(block.codebook, block.item<8>(2, at) | block.item<1>(66, at) << 8);
-    };
-    Group group{.scales = {odd_scale(block.half(0), block.item<4>(106, index))}};
-    BRAID_UNROLL
-    for (int at = 4 * index; at < 4 * index + 4; ++at)
-      set(group, at % 4, entry(2 * at) | entry(2 * at + 1) << 4, block.item<8>(74, at));
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int index) {
+    return {{odd_scale(block.half(0), block.item<4>(106, index))}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
+    const U32 entry = block.item<8>(2 + 8 * index, step) | (block.item<8>(66, index) >> step & 1) << 8;
+    return step_codes(step, gather(block.codebook, entry) << step % 2 * 4, block.item<8>(74 + 4 * index, step / 2));
   }
 };
 

@@ -1,18 +1,24 @@
-// The part of a matrix's format that is known only at run time.
+// Where a matrix's panels lie, and the part of its format that is known only at run time.
 //
-// Panels are multiplied in pairs, whose blocks alternate, so that a product reads one stream of memory. The rows of a
-// kScaled format are also cut into runs, each under a header. The last run may be shorter.
+// kBand panels form a band, and are multiplied in step. Each lies in a plane of its own, behind its counterpart in the
+// band before, so a thread reads kBand long streams. Processors prefetch those faster than they do a single one.
 //
-//   pair | header A | header B | block A | block B | block A | block B | ... | header A | header B | block A | ...
+//   plane 0 | panel 0 | panel 4 | ...        panel | header | block | block | ... | header | block | ...
+//   plane 1 | panel 1 | panel 5 | ...
 //
-// A header is the rows' scales and then, if the format has an offset, their zeros as bytes.
+// Only a kScaled format has headers: the rows' scales for one run of blocks and then, if the format has an offset,
+// their zeros as bytes. The last run may be shorter.
 #pragma once
 
 #include "formats/block.h"
 
 namespace braid {
 
-inline constexpr int kPair = 2, kPairRows = kPair * kLanes;
+inline constexpr int kBand = std::min(4, 32 / kLanes), kBandRows = kBand * kLanes;
+
+// How far ahead of a product each stream is asked for. From memory the processor's own prefetcher is faster, and
+// requests from further off would only fill the first-level cache's queue of misses.
+inline constexpr int kPrefetchBytes = 256;
 
 enum class ScaleType { kNone, kF32, kF16, kBF16, kE8M0 };
 
@@ -23,38 +29,63 @@ struct Layout {
   size_t row_bytes;
   const uint32_t* codebook;
 
-  size_t pair_bytes() const { return row_bytes * kPairRows; }
+  size_t panel_bytes() const { return row_bytes * kLanes; }
+};
+
+// The same place in each panel of a band.
+struct Band {
+  const uint8_t* first;
+  size_t stride;
+
+  BRAID_INLINE const uint8_t* operator[](size_t panel) const { return first + panel * stride; }
 };
 
 template <class Format>
 inline constexpr bool kHasZeros = Format::kScaled && requires { requires Format::kHasOffset; };
 
-// One panel's first block in the run that starts here.
-template <class Format>
-BRAID_INLINE Block open_run(const Layout& layout, const uint8_t* run, int panel) {
-  const uint8_t* first = run + panel * Format::kBytes * kLanes;
-  if constexpr (!Format::kScaled) return {first, layout.codebook};
-  run += panel * layout.header_bytes * kLanes;
-  const F32 scale = layout.scale_type == ScaleType::kF16    ? load_half(run)
-                    : layout.scale_type == ScaleType::kBF16 ? F32(load_u16(run) << 16)
-                    : layout.scale_type == ScaleType::kF32  ? load(run)
-                                                            : power_of_two(load_u8(run), -127);
-  const F32 zero = kHasZeros<Format> ? to_float(load_u8(run + layout.scale_bytes * kLanes)) : F32{};
-  return {first + layout.header_bytes * kPairRows, nullptr, scale, zero};
-}
+// The same block of kPanels panels.
+template <class Format, int kPanels>
+struct Blocks {
+  Band band;
+  const uint32_t* codebook;
+  F32 scales[kPanels], zeros[kPanels];
 
-// Calls visit(both blocks, column of their first weight) along a pair.
-template <class Format, class Visit>
-BRAID_INLINE void for_blocks(const Layout layout, const uint8_t* pair, Visit visit) {
+  BRAID_INLINE Block operator[](size_t panel) const {
+    return {band[panel], codebook, Format::kScaled ? scales[panel] : F32{}, kHasZeros<Format> ? zeros[panel] : F32{}};
+  }
+
+  // Passes the headers, to the first block of their run.
+  BRAID_INLINE void open_run(const Layout& layout) {
+    if constexpr (Format::kScaled) {
+      BRAID_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const uint8_t* header = band[panel];
+        scales[panel] = layout.scale_type == ScaleType::kF16    ? load_half(header)
+                        : layout.scale_type == ScaleType::kBF16 ? F32(load_u16(header) << 16)
+                        : layout.scale_type == ScaleType::kF32  ? load(header)
+                                                                : power_of_two(load_u8(header), -127);
+        if constexpr (kHasZeros<Format>) zeros[panel] = to_float(load_u8(header + layout.scale_bytes * kLanes));
+      }
+      band.first += layout.header_bytes * kLanes;
+    }
+  }
+};
+
+// Calls visit(blocks, column of their first weight, number of columns) along kPanels panels, with up to `most` columns
+// of one run at a time.
+template <class Format, int kPanels, class Visit>
+BRAID_INLINE void for_blocks(const Layout layout, Band band, int most, Visit visit) {
+  Blocks<Format, kPanels> blocks;
+  blocks.band = band, blocks.codebook = layout.codebook;
   for (int column = 0; column < layout.columns;) {
-    Block blocks[kPair] = {open_run<Format>(layout, pair, 0), open_run<Format>(layout, pair, 1)};
+    blocks.open_run(layout);
     const int end = Format::kScaled ? std::min(column + layout.run_weights, layout.columns) : layout.columns;
-    pair = blocks[0].bytes;
     do {
-      blocks[0].bytes = pair, blocks[1].bytes = pair + Format::kBytes * kLanes;
-      visit(blocks, column);
-      pair += Format::kBytes * kPairRows;
-    } while ((column += Format::kWeights) < end);
+      const int count = most == Format::kWeights ? most : std::min(most, end - column);
+      visit(blocks, column, count);
+      blocks.band.first += count / Format::kWeights * Format::kBytes * kLanes;
+      column += count;
+    } while (column < end);
   }
 }
 

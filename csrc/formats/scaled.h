@@ -1,6 +1,7 @@
 // The formats of quantized safetensors: bare codes, under scales that any number of blocks may share.
 #pragma once
 
+#include "formats/dense_codes.h"
 #include "formats/floats.h"
 #include "formats/small_blocks.h"
 
@@ -10,29 +11,21 @@ namespace braid::formats {
 template <int kWidth>
 struct BitStream : Integers {
   static constexpr int kWeights = 32, kBytes = 4 * kWidth;
-  static constexpr bool kScaled = true;
+  static constexpr bool kScaled = true, kCommon = kWidth >= 4;
   static constexpr int field_size(int) { return 4; }
 
-  // Once prepared, byte j of a word has fields of codes j, j + 4, and so on. Third bits have the last word to
-  // themselves.
-  static constexpr int kField = kWidth == 3 ? 2 : kWidth, kFields = 8 / kField;
-
   static BRAID_INLINE void prepare(uint8_t* fields) {
-    U32 words[kWidth] = {};
+    U32 codes[kSteps] = {};
     _Pragma("GCC unroll 32") for (int at = 0; at < 32; ++at) {
-      const int word = at * kWidth / 32, shift = at * kWidth % 32, step = at / 4, byte = at % 4 * 8;
+      const int word = at * kWidth / 32, shift = at * kWidth % 32;
       U32 code = Block{fields}.word(4 * word) >> shift;
       if (shift + kWidth > 32) code |= Block{fields}.word(4 * word + 4) << (32 - shift);
-      words[step / kFields] |= (code & ((1u << kField) - 1)) << (byte + step % kFields * kField);
-      if constexpr (kWidth == 3) words[2] |= (code >> 2 & 1) << (byte + step);
+      codes[at / 4] |= (code & ((1u << kWidth) - 1)) << at % 4 * 8;
     }
-    std::memcpy(fields, words, sizeof words);
+    DenseCodes<kWidth>::write(codes, fields);
   }
 
-  static BRAID_INLINE U32 codes(Block block, int step) {
-    const U32 low = byte_bits<kField>(block.word(step / kFields * 4), step % kFields * kField);
-    return kWidth == 3 ? low | byte_bits<1>(block.word(8), step, 2) : low;
-  }
+  static BRAID_INLINE U32 stored(Block block, int step) { return DenseCodes<kWidth>::read(block, 0, step); }
 };
 
 // scale * (code - zero)
@@ -41,13 +34,13 @@ struct Int : BitStream<kWidth> {
   static constexpr char kName[] = {'I', 'N', 'T', '0' + kWidth, 0};
   static constexpr int kBits = std::max(kWidth, 4);
   static constexpr bool kHasOffset = true;
+  static constexpr uint32_t kShift = kWidth == 8 ? 128 : 0;  // to signed bytes
 
-  static BRAID_INLINE Group decode(Block block, int) {
-    constexpr uint32_t kShift = kWidth == 8 ? 128 : 0;  // to signed bytes
-    Group group{.scales = {block.scale}, .offsets = {block.scale * (block.zero - float(kShift))}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) group.codes[step] = Int::codes(block, step) ^ kShift * 0x01010101;
-    return group;
+  static BRAID_INLINE Scales scales(Block block, int) {
+    return {{block.scale}, {block.scale * (block.zero - float(kShift))}};
+  }
+  static BRAID_INLINE U32 codes(Block block, size_t, int step) {
+    return Int::stored(block, step) ^ kShift * 0x01010101;
   }
 };
 
@@ -55,12 +48,8 @@ struct FP4 : BitStream<4> {
   static constexpr auto kName = "FP4";
   static constexpr int kBits = MXFP4::kBits, kZero = MXFP4::kZero;
 
-  static BRAID_INLINE Group decode(Block block, int) {
-    Group group{.scales = {block.scale / 2}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) group.codes[step] = lookup(MXFP4::kCodes, codes(block, step));
-    return group;
-  }
+  static BRAID_INLINE Scales scales(Block block, int) { return {{block.scale / 2}}; }
+  static BRAID_INLINE U32 codes(Block block, size_t, int step) { return lookup(MXFP4::kCodes, stored(block, step)); }
 };
 
 struct FP8 : Floats<1> {

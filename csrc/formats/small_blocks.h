@@ -6,7 +6,7 @@
 namespace braid::formats {
 
 // Weights 4 * step to 4 * step + 3 of the 16 bytes at `offset`, whose byte j holds weights j and j + 16.
-BRAID_INLINE U32 nibbles(Block block, int offset, int step) {
+BRAID_INLINE U32 nibbles(Block block, size_t offset, int step) {
   return byte_bits<4>(block.word(offset + step % 4 * 4), step / 4 * 4);
 }
 
@@ -14,34 +14,15 @@ BRAID_INLINE U32 nibbles(Block block, int offset, int step) {
 template <int kWidth, bool kMinimum>
 struct NibbleBlock : Integers {
   static constexpr int kWeights = 32, kBits = kWidth, kZero = kMinimum ? 0 : 1 << (kWidth - 1);
-  static constexpr int kFifthBits = kMinimum ? 4 : 2, kBytes = kFifthBits + 4 * kWidth;
+  static constexpr int kHeader = 0, kFifthBits = kMinimum ? 4 : 2, kBytes = kFifthBits + 4 * kWidth;
   static constexpr bool kHasOffset = kMinimum;
   static constexpr int field_size(int offset) { return offset < kFifthBits ? 2 : 4; }
 
-  // Moves weight j's fifth bit to bit j / 4 of byte j % 4, so that one shift lines up four of them.
-  static BRAID_INLINE void prepare(uint8_t* fields)
-    requires(kWidth == 5)
-  {
-    const U32 stored = Block{fields}.word(kFifthBits);
-    U32 moved{};
-    BRAID_UNROLL
-    for (int byte = 0; byte < 4; ++byte) {
-      U32 bits = stored >> byte & 0x11111111;
-      bits = (bits | bits >> 3) & 0x03030303;
-      bits = (bits | bits >> 6) & 0x000f000f;
-      moved |= ((bits | bits >> 12) & 0xff) << 8 * byte;
-    }
-    store(fields + kFifthBits * kLanes, moved);
-  }
+  static BRAID_INLINE Scales scales(Block block, int) { return {{block.half(0)}, {kMinimum ? -block.half(2) : F32{}}}; }
 
-  static BRAID_INLINE Group decode(Block block, int) {
-    Group group{.scales = {block.half(0)}, .offsets = {kMinimum ? -block.half(2) : F32{}}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) {
-      group.codes[step] = nibbles(block, kBytes - 16, step);
-      if constexpr (kWidth == 5) group.codes[step] |= byte_bits<1>(block.word(kFifthBits), step, 4);
-    }
-    return group;
+  static BRAID_INLINE U32 codes(Block block, int, int step) {
+    const U32 low = nibbles(block, kBytes - 16, step);
+    return kWidth == 4 ? low : low | spread_bits(block.item<4>(kFifthBits, step), 4);
   }
 };
 
@@ -65,29 +46,23 @@ struct Q5_1 : NibbleBlock<5, true> {
 struct Q8_0 : Integers {
   static constexpr auto kName = "Q8_0";
   static constexpr int kWeights = 32, kBytes = 34, kBits = 8;
+  static constexpr bool kCommon = true;
   static constexpr int field_size(int offset) { return offset == 0 ? 2 : 4; }
 
-  static BRAID_INLINE Group decode(Block block, int) {
-    Group group{.scales = {block.half(0)}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) group.codes[step] = block.word(2 + 4 * step);
-    return group;
-  }
+  static BRAID_INLINE Scales scales(Block block, int) { return {{block.half(0)}}; }
+  static BRAID_INLINE U32 codes(Block block, size_t, int step) { return block.word(2 + 4 * step); }
 };
 
 // | exponent | 16 nibble bytes |   A nibble is a 4-bit float, and an integer once it is doubled.
 struct MXFP4 : Integers {
   static constexpr auto kName = "MXFP4";
   static constexpr int kWeights = 32, kBytes = 17, kBits = 5, kZero = 16;
+  static constexpr bool kCommon = true;
   static constexpr int field_size(int offset) { return offset == 0 ? 1 : 4; }
   static constexpr int8_t kCodes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
-  static BRAID_INLINE Group decode(Block block, int) {
-    Group group{.scales = {power_of_two(block.byte(0), -128)}};
-    BRAID_UNROLL
-    for (int step = 0; step < 8; ++step) group.codes[step] = lookup(kCodes, nibbles(block, 1, step));
-    return group;
-  }
+  static BRAID_INLINE Scales scales(Block block, int) { return {{power_of_two(block.byte(0), -128)}}; }
+  static BRAID_INLINE U32 codes(Block block, size_t, int step) { return lookup(kCodes, nibbles(block, 1, step)); }
 };
 
 }  // namespace braid::formats

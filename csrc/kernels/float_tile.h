@@ -38,9 +38,9 @@ BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Rig
 // out[r][v] (+)= the sum over k < depth of left[r][begin + k] * right(k, v), where v counts vectors.
 // Every sum runs in order of k, so the tile shape never shows in the result.
 template <int kRows = 6, class Right>
-void multiply_floats(const float* const* left, int rows, int begin, int depth, Right right, int vectors, float* out,
-                     size_t stride, bool accumulate) {
-  constexpr int kVectors = kRows > 3 ? 2 : 4;
+[[gnu::noinline]] void multiply_floats(const float* const* left, int rows, int begin, int depth, Right right,
+                                       int vectors, float* out, size_t stride, bool accumulate) {
+  constexpr int kVectors = kRows > 3 || kLanes > 8 ? 2 : 4;
   for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows * stride) {
     for (int tile = 0; tile < vectors / kVectors; ++tile)
       detail::float_tile<kRows, kVectors>(left, begin, depth, right, tile * kVectors, out, stride, accumulate);

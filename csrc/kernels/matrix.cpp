@@ -52,7 +52,14 @@ size_t Matrix::block_bytes() const {
   return size_t(columns()) / format_->kernels.block_weights * format_->kernels.block_bytes;
 }
 
-void Matrix::allocate(Arena& arena) { panels_ = arena.allocate(layout_.row_bytes * round_up(rows_, kPairRows)); }
+// The padding keeps the planes in different sets of the processor's caches.
+size_t Matrix::plane_bytes() const { return round_up(layout_.panel_bytes() * ceil_div(rows_, kBandRows), 64) + 3 * 64; }
+
+uint8_t* Matrix::panel_at(int row) const {
+  return &panels_[row / kLanes % kBand * plane_bytes() + row / kBandRows * layout_.panel_bytes()];
+}
+
+void Matrix::allocate(Arena& arena) { panels_ = arena.allocate(kBand * plane_bytes()); }
 
 void Matrix::check(const Stored& stored) const {
   const size_t runs = ceil_div(columns(), layout_.run_weights);
@@ -66,10 +73,10 @@ void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* to) con
   const FormatKernels& kernels = format_->kernels;
   const size_t size = block_bytes();
   thread_local std::vector<uint8_t> spare;
-  spare.resize(std::max(spare.size(), 2 * kPairRows * size));
-  size_t numbers[kPairRows];
-  const uint8_t* rows[kPairRows];
-  for (int row = 0; row < kPairRows; ++row) {
+  spare.resize(std::max(spare.size(), 2 * kLanes * size));
+  size_t numbers[kLanes];
+  const uint8_t* rows[kLanes];
+  for (int row = 0; row < kLanes; ++row) {
     numbers[row] = std::min(first_row + row, stored.rows() - 1);  // the last row also fills the lanes behind it
     uint8_t *whole = &spare[2 * row * size], *reordered = whole + size;
     rows[row] = stored.row(numbers[row], {whole, size});
@@ -77,19 +84,17 @@ void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* to) con
   }
   const size_t num_blocks = columns() / kernels.block_weights, run_blocks = layout_.run_weights / kernels.block_weights;
   for (size_t run = 0, first = 0; first < num_blocks; ++run, first += run_blocks) {
-    for (int panel = 0; panel < kPair; ++panel) {
-      const auto copy = [&]<class Item>(Item, const Table& table) {
-        for (const size_t number : std::span(numbers).subspan(panel * kLanes, kLanes))
-          store(std::exchange(to, to + sizeof(Item)), load<Item>(table.at(number, run)));
-      };
-      if (layout_.scale_bytes == 1) copy(uint8_t{}, stored.scales);
-      if (layout_.scale_bytes == 2) copy(uint16_t{}, stored.scales);
-      if (layout_.scale_bytes == 4) copy(uint32_t{}, stored.scales);
-      if (kernels.has_zeros) copy(uint8_t{}, stored.zeros);
-    }
+    const auto copy = [&]<class Item>(Item, const Table& table) {
+      for (const size_t number : numbers)
+        store(std::exchange(to, to + sizeof(Item)), load<Item>(table.at(number, run)));
+    };
+    if (layout_.scale_bytes == 1) copy(uint8_t{}, stored.scales);
+    if (layout_.scale_bytes == 2) copy(uint16_t{}, stored.scales);
+    if (layout_.scale_bytes == 4) copy(uint32_t{}, stored.scales);
+    if (kernels.has_zeros) copy(uint8_t{}, stored.zeros);
     const size_t count = std::min(run_blocks, num_blocks - first);
     kernels.interleave(rows, first, count, to);
-    to += count * kernels.block_bytes * kPairRows;
+    to += count * kernels.block_bytes * kLanes;
   }
 }
 
@@ -97,8 +102,7 @@ void Matrix::fill(int first_row, const Stored& stored) {
   check(stored);
   require(panels_ && first_row >= 0 && first_row % kStrip == 0 && first_row + stored.rows() <= size_t(rows_),
           "the rows do not fit the matrix");
-  for (size_t row = 0; row < stored.rows(); row += kPairRows)
-    interleave(stored, row, &panels_[(first_row + row) * layout_.row_bytes]);
+  for (size_t row = 0; row < stored.rows(); row += kLanes) interleave(stored, row, panel_at(first_row + int(row)));
 }
 
 void Matrix::map(Stored stored) {
@@ -112,22 +116,23 @@ void Matrix::will_need() const {
 }
 
 // Valid until this thread's next call.
-const uint8_t* Matrix::pairs(int first_row, int count) const {
-  if (!mapped_) return &panels_[first_row * layout_.row_bytes];
+Band Matrix::band_at(int row) const {
+  if (!mapped_) return {panel_at(row), plane_bytes()};
   thread_local Scratch scratch;
-  uint8_t* memory = scratch.reserve<uint8_t>(count * layout_.pair_bytes());
-  for (int pair = 0; pair < count; ++pair)
-    interleave(*mapped_, first_row + pair * kPairRows, memory + pair * layout_.pair_bytes());
-  return memory;
+  uint8_t* memory = scratch.reserve<uint8_t>(kBand * layout_.panel_bytes());
+  for (int panel = 0; panel < kBand; ++panel)
+    interleave(*mapped_, row + panel * kLanes, memory + panel * layout_.panel_bytes());
+  return {memory, layout_.panel_bytes()};
 }
 
 void Matrix::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
-  const int count = ceil_div(std::min(kStrip, rows_ - strip * kStrip), kPairRows);
-  format_->kernels.multiply(layout_, pairs(strip * kStrip, count), count * kPair, tokens, out, stride);
+  const int end = std::min((strip + 1) * kStrip, rows_);
+  for (int row = strip * kStrip; row < end; row += kBandRows, out += kBandRows)
+    format_->kernels.multiply(layout_, band_at(row), std::min(kBand, ceil_div(end - row, kLanes)), tokens, out, stride);
 }
 
 void Matrix::decode_row(int row, float* out) const {
-  format_->kernels.decode_row(layout_, pairs(row - row % kPairRows, 1), row % kPairRows, out);
+  format_->kernels.decode_row(layout_, band_at(row - row % kBandRows)[row % kBandRows / kLanes], row % kLanes, out);
   if (order_.empty()) return;
   const std::vector<float> sorted(out, out + columns());
   for (int at = 0; at < columns(); ++at) out[order_[at]] = sorted[at];

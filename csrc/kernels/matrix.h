@@ -28,8 +28,8 @@ struct FormatKernels {
   int block_weights, block_bytes, codebook_size;
   bool scaled, has_zeros;
   void (*interleave)(const uint8_t* const* rows, size_t first_block, size_t num_blocks, uint8_t* to);
-  void (*decode_row)(const Layout&, const uint8_t* pair, int row, float* out);
-  void (*multiply)(const Layout&, const uint8_t* strip, int panels, const Tokens&, float* out, size_t stride);
+  void (*decode_row)(const Layout&, const uint8_t* panel, int lane, float* out);
+  void (*multiply)(const Layout&, Band, int panels, const Tokens&, float* out, size_t stride);
 };
 
 std::span<const FormatKernels> all_formats();
@@ -74,8 +74,10 @@ class Matrix {
  private:
   size_t block_bytes() const;  // of a whole row
   void check(const Stored& stored) const;
-  void interleave(const Stored& stored, size_t first_row, uint8_t* pair) const;
-  const uint8_t* pairs(int first_row, int count) const;
+  void interleave(const Stored& stored, size_t first_row, uint8_t* panel) const;
+  size_t plane_bytes() const;
+  uint8_t* panel_at(int row) const;
+  Band band_at(int row) const;
 
   std::shared_ptr<Format> format_;
   int rows_;

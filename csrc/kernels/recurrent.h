@@ -66,7 +66,7 @@ struct ConvShape {
 // first-level cache: [value heads][blocks][key_width][kColumns]. The log follows, with each draft's update:
 // [value heads][max_drafts] of | change [blocks][kColumns] | k | decay |.
 struct DeltaShape {
-  static constexpr int kColumns = 4 * kLanes, kMaxKeyWidth = 512;
+  static constexpr int kColumns = std::min(4 * kLanes, 32), kMaxKeyWidth = 512;
   int key_heads, value_heads, key_width, value_width, max_drafts;
 
   DeltaShape(int key_heads, int value_heads, int key_width, int value_width, int max_drafts)

@@ -16,7 +16,7 @@ double measure_read_bandwidth(int num_threads) {
   pool.run(num_chunks, [&](int chunk, int) { std::memset(&memory[chunk * kChunk], chunk + 1, kChunk); });
 
   double best = 0;
-  for (int round = 0; round < 3; ++round)
+  for (const size_t ahead : {0, 256, 1024})
     for (const size_t num_streams : {1, 2, 4, 8}) {
       const size_t length = kChunk / num_streams - 17 * 64;  // uneven, so that streams use different cache sets
       const auto start = std::chrono::steady_clock::now();
@@ -25,7 +25,7 @@ double measure_read_bandwidth(int num_threads) {
         U32 seen{};
         for (size_t at = 0; at < length; at += 64)
           for (size_t stream = 0; stream < num_streams; ++stream) {
-            __builtin_prefetch(bytes + stream * length + at + 1024);
+            if (ahead) __builtin_prefetch(bytes + stream * length + at + ahead);
             seen |= load<U32>(bytes + stream * length + at);
           }
         [[maybe_unused]] volatile uint32_t sink = reduce_sum(seen);

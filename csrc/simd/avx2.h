@@ -36,15 +36,19 @@ BRAID_INLINE U32 lookup(const int8_t* table, U32 nibbles) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
 
-BRAID_INLINE U32 dot_pairs(U32 sums, U32 codes, U32 inputs) {
+BRAID_INLINE U32 dot_small(U32 sums, U32 codes, U32 inputs) {
   return U32(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
 }
 
-BRAID_INLINE I32 add_pairs(U32 sums) { return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+BRAID_INLINE uint32_t small_sum(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
+BRAID_INLINE I32 finish_small(U32 sums) { return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
-BRAID_INLINE I32 dot_signed(U32 codes, U32 inputs) {
-  const __m256i magnitudes = _mm256_abs_epi8(__m256i(codes));
-  return add_pairs(U32(_mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(__m256i(inputs), __m256i(codes)))));
+inline constexpr int kSignedExcess = 0;
+
+BRAID_INLINE U32 dot_signed(U32 sums, U32 codes, U32 inputs) {
+  const __m256i magnitudes = _mm256_abs_epi8(__m256i(codes)),
+                flipped = _mm256_sign_epi8(__m256i(inputs), __m256i(codes));
+  return sums + U32(finish_small(U32(_mm256_maddubs_epi16(magnitudes, flipped))));
 }
 
 }  // namespace braid

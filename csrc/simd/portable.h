@@ -5,9 +5,6 @@
 
 namespace braid {
 
-using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
-using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
-
 // Rounds twice here, since an emulated fused product is some twenty times slower.
 BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
@@ -59,20 +56,24 @@ BRAID_INLINE U16 low_signed(U32 bytes) { return U16(I16(U16(bytes) << 8) >> 8); 
 BRAID_INLINE U16 high_signed(U32 bytes) { return U16(I16(bytes) >> 8); }
 }  // namespace detail
 
-// A lane has four unsigned codes (below 128), four signed inputs and two 16-bit sums. The first two products go to
-// the first sum and the others to the second. The sums wrap.
-BRAID_INLINE U32 dot_pairs(U32 sums, U32 codes, U32 inputs) {
+// Adds the products of each lane's four codes (0 to 127) and four signed inputs. A lane is either one sum or, as here,
+// two that wrap at 16 bits: one for the first two products, and one for the others.
+BRAID_INLINE U32 dot_small(U32 sums, U32 codes, U32 inputs) {
   return U32(U16(sums) + (U16(codes) & 0xff) * detail::low_signed(inputs) +
              (U16(codes) >> 8) * detail::high_signed(inputs));
 }
 
-// Adds each lane's two signed 16-bit sums.
-BRAID_INLINE I32 add_pairs(U32 sums) { return (I32(sums << 16) >> 16) + (I32(sums) >> 16); }
+// A lane for dot_small to start from, and its value in the end.
+BRAID_INLINE uint32_t small_sum(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
+BRAID_INLINE I32 finish_small(U32 sums) { return (I32(sums << 16) >> 16) + (I32(sums) >> 16); }
 
-// The dot product of each lane's four signed codes with its four inputs, none of which is -128.
-BRAID_INLINE I32 dot_signed(U32 codes, U32 inputs) {
+inline constexpr int kSignedExcess = 0;
+
+// The same in 32 bits for signed codes, to each of which kSignedExcess is added. No input is -128.
+BRAID_INLINE U32 dot_signed(U32 sums, U32 codes, U32 inputs) {
   using namespace detail;
-  return add_pairs(U32(low_signed(codes) * low_signed(inputs) + high_signed(codes) * high_signed(inputs)));
+  return sums +
+         U32(finish_small(U32(low_signed(codes) * low_signed(inputs) + high_signed(codes) * high_signed(inputs))));
 }
 
 }  // namespace braid

@@ -4,8 +4,12 @@
 #include <algorithm>
 #include <limits>
 
-#if defined(BRAID_AVX2)
+#if defined(BRAID_AVX512)
+#include "simd/avx512.h"
+#elif defined(BRAID_AVX2)
 #include "simd/avx2.h"
+#elif defined(BRAID_NEON)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif

@@ -8,18 +8,32 @@
 #define BRAID_INLINE inline __attribute__((always_inline))
 #define BRAID_LAMBDA __attribute__((always_inline))
 #define BRAID_UNROLL _Pragma("GCC unroll 16")
+#define BRAID_ROLLED _Pragma("GCC unroll 1")
 
 namespace braid {
 
-#if defined(BRAID_AVX2)
-inline constexpr int kLanes = 8;
+#if defined(BRAID_AVX512)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(BRAID_AVX2)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(BRAID_NEON)
+inline constexpr int kLanes = 4, kRegisters = 32;
 #else
-inline constexpr int kLanes = 4;
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+// The portable kernels leave out the specializations that only buy speed.
+#if defined(BRAID_PORTABLE)
+inline constexpr bool kTuned = false;
+#else
+inline constexpr bool kTuned = true;
 #endif
 
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Half = uint16_t;  // the bits of an IEEE binary16
 
 template <class Vector = F32>
@@ -41,8 +55,10 @@ BRAID_INLINE Value opaque(Value value) {
   if constexpr (std::is_pointer_v<Value>) {
     asm volatile("" : "+r"(value));
   } else {
-#if defined(__x86_64__)
-    asm("" : "+x"(value));
+#if defined(__x86_64__) && !defined(BRAID_EMULATED)
+    asm("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm("" : "+w"(value));
 #endif
   }
   return value;

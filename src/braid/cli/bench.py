@@ -5,7 +5,6 @@ import json
 import random
 import sys
 from collections import Counter, defaultdict
-from statistics import median
 from typing import Any
 
 from braid import system
@@ -13,22 +12,24 @@ from braid import validation as check
 from braid.backends.native.kernels import load_kernels
 from braid.backends.traffic import bytes_read
 from braid.checkpoint import locate, open_checkpoint
+from braid.cli.bench_table import table
 from braid.cli.flags import add_engine_flags, engine_options
-from braid.cli.peers import Peer
-from braid.cli.profile import profile, profile_rows
-from braid.cli.workloads import Workload
+from braid.cli.peers import Peer, Rivals
+from braid.cli.profile import profile
+from braid.cli.workloads import Speeds, Workload, draft_at_random
 from braid.errors import BraidError
 from braid.llm import LLM
 from braid.models import build_model
 from braid.options import Options
 from braid.parallel import RankLayout
 
-_DEFAULTS = {"prefill": [512], "decode": [128], "depth": [4096], "sequences": [4, 16]}
+_DEFAULTS = {"prefill": [512], "decode": [128], "depth": [4096], "sequences": [4, 16], "verify": [0]}
 _MEANINGS = {
     "prefill": "prompt lengths",
-    "decode": "tokens to decode; the first also serves --depth and --sequences",
+    "decode": "tokens to decode; the first also serves the next three",
     "depth": "context lengths to decode after",
     "sequences": "sequences to decode together",
+    "verify": "tokens in a step that checks drafts",
 }
 
 
@@ -40,7 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="of all the work, by turns (default: 5)")
     parser.add_argument(
-        "--peer", action="append", default=[], metavar="NAME=COMMAND", help="a llama-bench, with its flags"
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a llama-bench or llama-batched-bench, with its flags",
     )
     parser.add_argument("--profile", action="store_true", help="also give the time of each op, and its rates")
     parser.add_argument("--json", action="store_true", help="print every round's figures as JSON")
@@ -49,11 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _workloads(parsed: argparse.Namespace, context: int) -> list[Workload]:
     """Default lengths shrink to fit a short context. Given ones never do."""
-    room = {"prefill": context - 1, "decode": context // 4, "depth": context - context // 4 - 1, "sequences": 2**16}
+    room = {
+        "prefill": context - 1,
+        "decode": context // 4,
+        "depth": context - context // 4 - 1,
+    }
     sizes = {
         name: [check.integer(f"--{name}", size, 1) for size in given if size]
         if (given := getattr(parsed, name))
-        else [min(size, room[name]) for size in default]
+        else [min(size, room.get(name, size)) for size in default if size]
         for name, default in _DEFAULTS.items()
     }
     workloads = [Workload(prefill=size) for size in sizes["prefill"]] + [
@@ -62,6 +71,7 @@ def _workloads(parsed: argparse.Namespace, context: int) -> list[Workload]:
     for decode in sizes["decode"][:1]:
         workloads += [Workload(decode=decode, depth=depth) for depth in sizes["depth"]]
         workloads += [Workload(decode=decode, num_sequences=count) for count in sizes["sequences"] if count > 1]
+        workloads += [Workload(decode=decode, step_tokens=count) for count in sizes["verify"] if count > 1]
     if not workloads:
         raise BraidError("there is nothing to measure: --prefill and --decode are both 0")
     for workload in workloads:
@@ -79,35 +89,49 @@ def run(parsed: argparse.Namespace) -> None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")
     model = build_model(checkpoint, RankLayout())
     workloads = _workloads(parsed, parsed.max_model_len or model.context_length)
+    num_drafts = max(workload.step_tokens for workload in workloads) - 1
+    if num_drafts and "speculative_config" in engine_options(parsed):
+        raise BraidError("--verify makes its own drafts, so it cannot go with --speculative-config")
     options: dict[str, Any] = {
         "num_threads": system.usable_cores(),
         "max_model_len": max(workload.length for workload in workloads),
         "max_num_seqs": max(workload.num_sequences for workload in workloads),
         "enable_prefix_caching": False,
-        "speculative_config": {"num_speculative_tokens": 0},
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": num_drafts},
     } | engine_options(parsed)
     num_threads, (instruction_set, kernels), rng = options["num_threads"], load_kernels(), random.Random(0)
     bandwidths: list[float] = []
     speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
     counts = {workload: Counter[str]() for workload in workloads}
+    rivals = Rivals(peers, checkpoint.path, num_threads)
     with LLM(checkpoint.path, **options) as llm:
-        Workload(prefill=workloads[0].num_prompt_tokens).speed(llm, model.vocab_size, rng)  # warms up
+
+        def prepare(work: Workload) -> Workload:
+            if num_drafts:
+                draft_at_random(llm, work.step_tokens - 1, model.vocab_size, rng)
+            return work
+
+        Workload(prefill=workloads[0].num_prompt_tokens).measure(llm, model.vocab_size, rng)  # warms up
         for number in range(parsed.rounds):
             print(f"round {number + 1} of {parsed.rounds}", file=sys.stderr)
+            measured: dict[str, Speeds] = defaultdict(dict)  # by the peer's name; Braid has none
             bandwidths.append(kernels.measure_read_bandwidth(num_threads))
-            for work in workloads:
-                counts[work].subtract(_metrics(llm))
-                speeds[work][""].append(work.speed(llm, model.vocab_size, rng))
-                counts[work].update(_metrics(llm))
-                for peer in peers if work.num_sequences == 1 else ():
-                    speeds[work][peer.name].append(
-                        peer.speed(checkpoint.path, num_threads, work.prefill, work.decode, work.depth)
-                    )
-        profiles = {work: profile(llm, work, model.vocab_size, rng) for work in workloads if parsed.profile}
+            for work in sorted(workloads, key=lambda work: not work.decode):  # a prefill may come with a decode
+                if work not in measured[""]:
+                    counts[work].subtract(_metrics(llm))
+                    measured[""] |= prepare(work).measure(llm, model.vocab_size, rng)
+                    counts[work].update(_metrics(llm))
+                rivals.measure(work, measured)
+                for name, figures in measured.items():
+                    if work in figures:
+                        speeds[work][name].append(figures[work])
+            rivals.check(measured)
+        profiles = {work: profile(llm, prepare(work), model.vocab_size, rng) for work in workloads if parsed.profile}
     report = {
         "model": checkpoint.path.name,
         "instruction_set": instruction_set,
         "num_threads": num_threads,
+        "failures": list(rivals.failures.values()),
         "read_bytes_per_second": bandwidths,
         "results": [
             {
@@ -117,13 +141,15 @@ def run(parsed: argparse.Namespace) -> None:
                 "bytes_per_token": bytes_read(model, work.num_prompt_tokens + work.decode // 2)
                 if work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
                 else None,
-                "peers": figures,
+                "peers": {name: each for name, each in figures.items() if (name, work) not in rivals.failures},
                 "profile": profiles.get(work),
             }
             for work, figures in speeds.items()
         ],
     }
-    print(json.dumps(report, indent=1) if parsed.json else _table(report, [peer.name for peer in peers]))
+    print(
+        json.dumps(report, indent=1) if parsed.json else table(report, list(dict.fromkeys(peer.name for peer in peers)))
+    )
 
 
 def _metrics(llm: LLM) -> dict[str, int]:
@@ -136,39 +162,3 @@ def _tokens_per_step(counts: Counter[str]) -> float | None:
         return None
     decoded = counts["generation_tokens"] - counts["request_success"]
     return decoded / (decoded - counts["spec_decode_num_accepted_tokens"])
-
-
-def _spread(values: list[float], digits: int) -> str:
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def _table(report: dict[str, Any], peers: list[str]) -> str:
-    bandwidths = report["read_bytes_per_second"]
-    rows = [["work", "tokens/s", "of bandwidth", *(title for name in peers for title in (name, "ratio"))]]
-    for result in report["results"]:
-        ours, size = result["tokens_per_second"], result["bytes_per_token"]
-        share = (
-            f"{median(size * speed / limit for speed, limit in zip(ours, bandwidths, strict=True)):.0%}" if size else ""
-        )
-        rows.append([result["work"], _spread(ours, 1), share])
-        for theirs in map(result["peers"].get, peers):
-            ratios = [a / b for a, b in zip(ours, theirs or ours, strict=True)]
-            rows[-1] += [f"{median(theirs):.1f}", _spread(ratios, 2)] if theirs else ["", ""]
-    if any(result["tokens_per_step"] for result in report["results"]):
-        for row, cell in zip(
-            rows, ["tokens a step", *(f"{each['tokens_per_step'] or 1:.2f}" for each in report["results"])], strict=True
-        ):
-            row.insert(2, cell)
-    heading = f"{report['model']}, {report['instruction_set']}, {report['num_threads']} threads. "
-    heading += f"Memory reads at {_spread([each / 1e9 for each in bandwidths], 1)} GB/s. "
-    heading += f"Median and range of {len(bandwidths)} rounds."
-    profiles = [
-        f"{each['work']}\n\n{_markdown(profile_rows(each['profile']))}" for each in report["results"] if each["profile"]
-    ]
-    return "\n\n".join([heading, _markdown(rows), *profiles])
-
-
-def _markdown(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in lines)

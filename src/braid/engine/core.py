@@ -22,7 +22,7 @@ class Engine:
         draft_length: DraftLength | None = None,
     ) -> None:
         self.executor, self.cache = executor, cache
-        self._drafter, self._draft_length = drafter or Drafter(), draft_length or DraftLength(0)
+        self.drafter, self._draft_length = drafter or Drafter(), draft_length or DraftLength(0)
         self.scheduler = Scheduler(cache, limits, self._draft_length)
         self._num_prompt_tokens = self._num_generated_tokens = self._num_successes = 0
         self._num_drafting_steps = self._num_draft_tokens = 0
@@ -50,8 +50,8 @@ class Engine:
             self.executor.discard(discards)
             discards.clear()
         began = time.perf_counter()
-        self._drafter.propose(chunks)
-        batch = build_batch(chunks, hidden_targets=self._drafter.hidden_targets(chunks))
+        self.drafter.propose(chunks)
+        batch = build_batch(chunks, hidden_targets=self.drafter.hidden_targets(chunks))
         draws = [
             chunk.sequence.draw(position, chunk.drafts)
             for chunk in chunks
@@ -68,7 +68,7 @@ class Engine:
             for chunk in chunks
             if self._accept(chunk, [next(samples) for _ in range(chunk.first_logit, chunk.end)])
         ]
-        self._drafter.observe(chunks)
+        self.drafter.observe(chunks)
         for chunk in chunks:
             self.cache.commit(chunk.lease, chunk.sequence.token_ids, chunk.end)
             if chunk.sequence.finish_reason is not None:
