@@ -143,8 +143,8 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   m.def("supported_instruction_sets", supported_instruction_sets);
   m.def("measure_read_bandwidth", measure_read_bandwidth, WithoutGil());
 
-  nb::class_<Workspace>(m, "Workspace").def(nb::init<int>());
-  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Workspace>(m, "Workspace").def(nb::init<int, const std::vector<std::vector<int>>&>());
+  nb::class_<Arena>(m, "Arena").def(nb::init<std::vector<int>>()).def("is_misplaced", &Arena::is_misplaced);
   nb::class_<Tensor>(m, "Tensor").def(nb::init<int>()).def("write", write_tensor).def("read", read_tensor);
   nb::enum_<Packing>(m, "Packing")
       .value("bytes", Packing::kBytes)

@@ -1,8 +1,12 @@
 """Defaults fit the machine."""
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 
-from braid import LLM, BraidError, system
+from braid import LLM, BraidError, SamplingParams, system
 
 GIB = 2**30
 
@@ -44,6 +48,34 @@ def test_container_limits(files, tmp_path, monkeypatch):
     assert (system.usable_cores(tmp_path), system.available_memory(tmp_path)) == (8, 8 * GIB)
     write(files)
     assert (system.usable_cores(tmp_path), system.available_memory(tmp_path)) == (3, 2 * GIB)
+
+
+def test_threads_spread_over_sockets_only_when_they_must(tmp_path, monkeypatch):
+    for cpu in range(128):  # two sockets of 32 cores, whose second threads are numbered after all the first
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / f"node{cpu % 64 // 32}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 64},{cpu % 64 + 64}")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(128)), raising=False)
+    first, second = [*range(32), *range(64, 96)], [*range(32, 64), *range(96, 128)]
+    assert system.place_threads(32, tmp_path) == ([], [])
+    assert system.place_threads(48, tmp_path) == ([first] * 24 + [second] * 24, [0, 1])
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(second), raising=False)
+    assert system.place_threads(64, tmp_path) == ([], [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are bound only on Linux")
+def test_64_placed_threads_give_the_same_bits(llm, folder, monkeypatch, caplog):
+    cpu, prompt = max(os.sched_getaffinity(0)), {"prompt_token_ids": list(range(200))}
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
+    monkeypatch.setattr(system, "place_threads", lambda count: system.Placement([[cpu]] * count, [0]))
+    before = set(os.listdir("/proc/self/task"))
+    with LLM(folder, num_threads=64) as placed:
+        started = set(os.listdir("/proc/self/task")) - before
+        assert sum(os.sched_getaffinity(int(thread)) == {cpu} for thread in started) >= 63
+        maps = Path("/proc/self/numa_maps")
+        assert "NUMA" in caplog.text or "interleave:0" in maps.read_text()
+        assert placed.generate(prompt, params)[0].outputs == llm.generate(prompt, params)[0].outputs
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(folder, caplog):

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "runtime/check.h"
+#include "runtime/placement.h"
 #include "simd/simd.h"
 
 namespace braid {
@@ -31,6 +32,7 @@ Bytes Arena::allocate(size_t size) {
     slab_ = map_memory(std::max(size, kSlab));
     size_ = std::max(size, kSlab);
     used_ = 0;
+    is_misplaced_ |= !nodes_.empty() && !interleave_pages(slab_.get(), size_, nodes_);
   }
   used_ += size;
   return Bytes(slab_, slab_.get() + used_ - size);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace braid {
 
@@ -15,9 +16,14 @@ Bytes map_memory(size_t size);
 // system with the last allocation in it.
 class Arena {
  public:
+  explicit Arena(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
+
   Bytes allocate(size_t size);
+  bool is_misplaced() const { return is_misplaced_; }
 
  private:
+  std::vector<int> nodes_;  // the NUMA nodes to spread over, if any
+  bool is_misplaced_ = false;
   Bytes slab_;
   size_t used_ = 0, size_ = 0;
 };

@@ -1,8 +1,10 @@
 #include "runtime/pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "runtime/check.h"
+#include "runtime/placement.h"
 
 namespace braid {
 namespace {
@@ -11,6 +13,9 @@ using Clock = std::chrono::steady_clock;
 
 // Long enough to bridge the Python between two steps.
 constexpr auto kPatience = std::chrono::milliseconds(1);
+
+// A run is claimed in this many pieces at most.
+constexpr int kMaxPieces = 1024;
 
 // Polls for kPatience at most. Yields now and then, in case the awaited thread needs this core.
 template <class Condition>
@@ -37,9 +42,13 @@ size_t checked_size(int num_threads) {
 
 }  // namespace
 
-Pool::Pool(int num_threads) : runs_(checked_size(num_threads)) {
+Pool::Pool(int num_threads, const std::vector<std::vector<int>>& cpus) : runs_(checked_size(num_threads)) {
+  require(cpus.empty() || cpus.size() == runs_.size(), "each worker has its processors");
   try {
-    for (int worker = 1; worker < num_threads; ++worker) threads_.emplace_back([this, worker] { serve(worker); });
+    for (int worker = 1; worker < num_threads; ++worker) {
+      threads_.emplace_back([this, worker] { serve(worker); });
+      if (!cpus.empty()) bind_thread(threads_.back(), cpus[worker]);
+    }
   } catch (...) {
     stop();
     throw;
@@ -47,62 +56,67 @@ Pool::Pool(int num_threads) : runs_(checked_size(num_threads)) {
 }
 
 void Pool::stop() {
-  {
-    std::lock_guard lock(mutex_);
-    stopping_ = true;
-    ++num_jobs_;
-  }
-  wake_.notify_all();
+  stopping_ = true;
+  post(0);
   for (std::thread& thread : threads_) thread.join();
 }
 
-int Pool::Run::claim(bool from_front) {
-  uint64_t seen = bounds.load(std::memory_order_relaxed);
-  while (uint32_t(seen) < seen >> 32) {
-    const uint64_t left = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
-    if (bounds.compare_exchange_weak(seen, left, std::memory_order_acquire, std::memory_order_relaxed))
-      return int(from_front ? uint32_t(seen) : left >> 32);
+int Pool::claim(Job job, Run& run, int num_pieces, bool from_front) {
+  for (Claims seen = run.claims.load(std::memory_order_acquire);;) {
+    // Other claims are an earlier job's, unless this worker is so late that `job` is over.
+    if (seen.job != job.number && job_.load(std::memory_order_acquire) != job) return -1;
+    Claims next = seen.job == job.number ? seen : Claims{job.number, 0, 0};
+    if (next.front + next.back == num_pieces) return -1;
+    const int piece = from_front ? next.front++ : num_pieces - ++next.back;
+    if (run.claims.compare_exchange_weak(seen, next, std::memory_order_acq_rel, std::memory_order_acquire))
+      return piece;
   }
-  return -1;
 }
 
-void Pool::deal_and_work(int count) {
+void Pool::post(int count) {
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int worker = 0; worker < size(); ++worker) {
-    const uint64_t begin = uint64_t(count) * worker / size(), end = uint64_t(count) * (worker + 1) / size();
-    runs_[worker].bounds.store(end << 32 | begin, std::memory_order_release);
-  }
-  ++num_jobs_;
+  job_ = Job{job_.load(std::memory_order_relaxed).number + 1, uint32_t(count)};
   if (num_asleep_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
+}
+
+void Pool::post_and_work(int count) {
+  post(count);
+  work(job_.load(std::memory_order_relaxed), 0);
   while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; }))
     std::this_thread::sleep_for(std::chrono::microseconds(20));
 }
 
-void Pool::work(int worker) {
+// A job of few tasks is left to the workers that are nearest to the caller.
+void Pool::work(Job job, int worker) {
+  const int64_t count = job.count, num_runs = std::min<int64_t>(size(), count);
   int finished = 0;
-  for (int step = 0; step < size(); ++step) {
-    Run& run = runs_[(worker + step) % size()];
-    for (int index; (index = run.claim(step == 0)) >= 0; ++finished) call_(task_, index, worker);
+  for (int step = 0; step < num_runs && worker < num_runs; ++step) {
+    const int64_t owner = (worker + step) % num_runs, begin = count * owner / num_runs,
+                  end = count * (owner + 1) / num_runs;
+    const int64_t length = (end - begin - 1) / kMaxPieces + 1, num_pieces = (end - begin - 1) / length + 1;
+    for (int piece; (piece = claim(job, runs_[owner], int(num_pieces), step == 0)) >= 0;)
+      for (int64_t index = begin + piece * length; index < std::min(end, begin + (piece + 1) * length);
+           ++index, ++finished)
+        call_(task_, int(index), worker);
   }
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Pool::serve(int worker) {
-  for (uint64_t seen = 0;;) {
-    const auto posted = [&] { return num_jobs_ != seen; };
+  for (Job seen{};;) {
+    const auto posted = [&] { return job_.load() != seen; };
     if (!spin_until(posted)) {
       std::unique_lock lock(mutex_);
       ++num_asleep_;
       wake_.wait(lock, posted);
       --num_asleep_;
     }
-    seen = num_jobs_;
+    seen = job_;
     if (stopping_) return;
-    work(worker);
+    work(seen, worker);
   }
 }
 

@@ -62,7 +62,7 @@ struct Tally {
 
 // The threads and working memory that the ops of one backend share.
 struct Workspace {
-  explicit Workspace(int num_threads) : pool(num_threads) {}
+  Workspace(int num_threads, const std::vector<std::vector<int>>& cpus) : pool(num_threads, cpus) {}
 
   Pool pool;
   Scratch scratch[6];  // an op may use any of these; nothing in them outlives it

@@ -1,7 +1,14 @@
 // The primitives for AVX-512 (F, BW, DQ and VL) with VNNI. portable.h says what each one computes.
 #pragma once
 
+// GCC 12 warns of the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "simd/vector.h"
 

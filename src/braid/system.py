@@ -2,8 +2,9 @@
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 
 def _words(path: Path) -> list[str]:
@@ -28,11 +29,43 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / (controller if controllers else "") / each
 
 
+def _usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _num_cores(root: Path, cpus: Iterable[int]) -> int:
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({"".join(_words(root / siblings.format(cpu))) or cpu for cpu in cpus})
+
+
+def numa_nodes(root: Path = Path("/")) -> dict[int, list[int]]:
+    """The usable processors of each node that has any."""
+    nodes: dict[int, list[int]] = {}
+    for cpu in sorted(_usable_cpus()):
+        for link in (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*"):
+            nodes.setdefault(int(link.name.removeprefix("node")), []).append(cpu)
+    return nodes
+
+
+class Placement(NamedTuple):
+    cpus: list[list[int]]  # where each thread may run
+    nodes: list[int]  # over which weights are spread
+
+
+def place_threads(num_threads: int, root: Path = Path("/")) -> Placement:
+    """Threads that fit one node are left to the system. More are bound to the nodes in proportion to their cores, with
+    neighbours together, since they take over each other's work."""
+    nodes = numa_nodes(root)
+    sizes = {node: _num_cores(root, cpus) for node, cpus in nodes.items()}
+    if len(nodes) < 2 or num_threads <= min(sizes.values()):
+        return Placement([], [])
+    cores = [node for node, size in sizes.items() for _ in range(size)]
+    return Placement([nodes[cores[thread * len(cores) // num_threads]] for thread in range(num_threads)], list(nodes))
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores: a second thread on one core has no vector units of its own."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({"".join(_words(root / siblings.format(cpu))) or cpu for cpu in cpus})
+    cores = _num_cores(root, _usable_cpus())
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from braid import system
 from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
@@ -20,8 +21,9 @@ class NativeBackend:
         instruction_set, self._kernels = load_kernels()
         assert self._kernels.PAGE_TOKENS == PAGE_TOKENS and self._kernels.STRIP_TOKENS == STRIP_TOKENS
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
-        self._workspace = self._kernels.Workspace(num_threads)
-        self._parameters = Parameters(self._kernels, num_threads)
+        placement = system.place_threads(num_threads)
+        self._workspace = self._kernels.Workspace(num_threads, placement.cpus)
+        self._parameters = Parameters(self._kernels, num_threads, placement.nodes)
         self._cache = Cache(self._kernels, cache)
         self._programs: list[tuple[Any, list[str]]] = []  # with the names of their ops
 

@@ -1,5 +1,6 @@
 """Weights as the kernels hold them: in their stored format and size, with rows interleaved."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,6 +10,8 @@ from braid.checkpoint import Weight
 from braid.checkpoint.formats import Format, Parts
 from braid.errors import BraidError
 from braid.ops import Linear, Mlp, Router
+
+logger = logging.getLogger("braid")
 
 _CHUNK_BYTES = 2**18  # read at a time, so that rows are interleaved while they are in the processor's cache
 _TASK_BYTES = 2**23  # also the chunk of a layer that is put together from several tensors
@@ -26,9 +29,9 @@ def _codebook(name: str) -> list[int]:
 
 
 class Parameters:
-    def __init__(self, kernels: Any, num_threads: int) -> None:
+    def __init__(self, kernels: Any, num_threads: int, numa_nodes: list[int]) -> None:
         self._kernels, self._num_threads = kernels, num_threads
-        self._arena = kernels.Arena()
+        self._arena = kernels.Arena(numa_nodes)
         self._formats: dict[Format, Any] = {}
         self._matrices: dict[Weight, Any] = {}
         self._unread: list[Weight] = []
@@ -88,6 +91,8 @@ class Parameters:
                     size = 0
                 tasks[-1].append((weight, start, stop := min(start + step, weight.num_rows)))
                 size += (stop - start) * weight.row_bytes
+        if tasks and self._arena.is_misplaced():
+            logger.warning("the system does not let the weights be spread over its NUMA nodes; decoding may be slower")
         self._unread = []
         with ThreadPoolExecutor(min(self._num_threads, 8)) as pool:
             for _ in pool.map(self._fill, tasks):  # an error or an interrupt cancels the tasks that are left
