@@ -79,7 +79,7 @@ def time_head(model: str, rounds: int) -> None:
             for config in (None, {"model": head, "num_speculative_tokens": 3}, {"model": head})
         )
     engine, figures, reply, drafting_times = drafting._dispatcher._ledger.engine, defaultdict(list), [], []
-    propose = engine._drafter.propose
+    propose = engine.drafter.propose
 
     def propose_the_reply(chunks: list) -> None:
         start = time.perf_counter()
@@ -88,7 +88,7 @@ def time_head(model: str, rounds: int) -> None:
         for chunk in chunks:
             chunk.drafts = reply[chunk.sequence.num_generated :][: len(chunk.drafts)]
 
-    engine._drafter.propose = propose_the_reply
+    engine.drafter.propose = propose_the_reply
     for seed in range(rounds):
         prompt = {"prompt_token_ids": np.random.default_rng(seed).integers(0, 40_000, 64).tolist()}
         params = SamplingParams(max_tokens=97, ignore_eos=True, seed=seed)

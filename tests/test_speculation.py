@@ -43,7 +43,7 @@ def headed(saved, tmp_path_factory):
 
 def script(llm, replies, is_right):
     """Once the drafter has run, replaces its drafts with the known replies' tokens where is_right(position)."""
-    drafter = engine_of(llm)._drafter
+    drafter = engine_of(llm).drafter
 
     def propose(chunks):
         type(drafter).propose(drafter, chunks)

@@ -11,14 +11,11 @@
 #pragma once
 
 #include "formats/block.h"
+#include "runtime/processor.h"
 
 namespace braid {
 
 inline constexpr int kBand = std::min(4, 32 / kLanes), kBandRows = kBand * kLanes;
-
-// How far ahead of a product each stream is asked for. From memory the processor's own prefetcher is faster, and
-// requests from further off would only fill the first-level cache's queue of misses.
-inline constexpr int kPrefetchBytes = 256;
 
 enum class ScaleType { kNone, kF32, kF16, kBF16, kE8M0 };
 
@@ -28,6 +25,7 @@ struct Layout {
   int scale_bytes, header_bytes;
   size_t row_bytes;
   const uint32_t* codebook;
+  size_t ahead = prefetch_bytes(kBand);  // of a product, at which each stream is asked for
 
   size_t panel_bytes() const { return row_bytes * kLanes; }
 };

@@ -31,7 +31,7 @@ struct CachedRows {
 
   BRAID_INLINE F32 operator()(size_t k, int vector) const { return Cache::read(rows + k * stride + vector * kLanes); }
   BRAID_INLINE void prefetch(size_t k, int vector, int count) const {
-    if (count >= 4) __builtin_prefetch(upcoming + k * stride + vector * kLanes);
+    if (count >= 4 || count * kLanes >= 32) __builtin_prefetch(upcoming + k * stride + vector * kLanes);
   }
 };
 

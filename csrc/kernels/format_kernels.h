@@ -83,7 +83,7 @@ template <class Format>
 void multiply_pieces(const Layout& layout, Band band, int panels, const Tokens& tokens, float* out, size_t stride) {
   for_blocks<Format, kBand>(layout, band, kPiece, [&](const auto& blocks, int first, int depth) BRAID_LAMBDA {
     const StoredPiece<Format> weights{blocks,
-                                      size_t(tokens.count <= 2 ? kPrefetchBytes : kPiece * Format::kBytes * kLanes)};
+                                      tokens.count <= 2 ? layout.ahead : size_t{kPiece * Format::kBytes * kLanes}};
     if (tokens.count == 1)  // the same without the search for a tile, which would show in pieces of 32
       return multiply_floats<1>(tokens.floats, 1, first, depth, weights, panels, out, stride, first > 0);
     if (tokens.count <= 6)

@@ -14,9 +14,10 @@ using PairSums = F32[kPair];
 
 // Calls visit(pair, codes_of, factors, the group's number) for each group of each pair, in the order of memory. Only
 // the scales of a block are unrolled: more code would not fit the processor's cache of decoded instructions.
-template <class Format, int kAhead, class Visit>
+template <class Format, bool kPrefetches, class Visit>
 BRAID_INLINE void for_groups(const Layout& layout, Band band, Visit visit) {
   constexpr size_t kGroups = Format::kWeights / kGroup, kShare = Format::kBytes * kLanes / kGroups;
+  const size_t ahead = layout.ahead + (Format::kCommon ? 0 : Format::kBytes * kLanes);  // a block in any order
   for_blocks<Format, kBand>(layout, band, Format::kWeights, [&](const auto& blocks, unsigned column, int) BRAID_LAMBDA {
     Factors<kArithmeticOf<Format>> factors[kGroups][kBand];
     BRAID_ROLLED
@@ -35,8 +36,8 @@ BRAID_INLINE void for_groups(const Layout& layout, Band band, Visit visit) {
         for (int panel = 0; panel < kPair; ++panel) {
           if constexpr (kGroups == 1) own[panel].template read<Format>(both[panel], 0);
           BRAID_UNROLL
-          for (size_t line = 0; kAhead && line < kShare; line += 64)
-            __builtin_prefetch(both[panel].bytes + index * kShare + kAhead + line);
+          for (size_t line = 0; kPrefetches && line < kShare; line += 64)
+            __builtin_prefetch(both[panel].bytes + index * kShare + ahead + line);
         }
         visit(
             pair, [&](int panel, int step) BRAID_LAMBDA { return Format::codes(both[panel], index, step); }, own,
@@ -53,8 +54,7 @@ template <class Format, int kTokens>
   PairSums sums[kPairs][kTokens] = {};
   const InputGroup* inputs[kTokens];
   std::copy_n(tokens, kTokens, inputs);
-  constexpr int kAhead = kPrefetchBytes + (Format::kCommon ? 0 : Format::kBytes * kLanes);  // a block in any order
-  for_groups<Format, kAhead>(layout, band, [&](size_t pair, auto codes_of, auto* factors, size_t) BRAID_LAMBDA {
+  for_groups<Format, true>(layout, band, [&](size_t pair, auto codes_of, auto* factors, size_t) BRAID_LAMBDA {
     BRAID_UNROLL
     for (const InputGroup*& input : inputs)
       if (kTokens > 1) input = opaque(input);  // or the activations would be kept, in memory, for the next pair
@@ -121,7 +121,7 @@ void multiply_many(const Layout& layout, Band band, const Tokens& tokens, float*
   PairSums sums[kPairs][kMaxTokens];
   for (auto& each : sums) std::memset(each, 0, count * sizeof(PairSums));
   DecodedGroup<kHow> decoded[kPairs][kChunk];
-  for_groups<Format, 0>(layout, band, [&](size_t pair, auto codes_of, auto* factors, size_t number) BRAID_LAMBDA {
+  for_groups<Format, false>(layout, band, [&](size_t pair, auto codes_of, auto* factors, size_t number) BRAID_LAMBDA {
     const size_t place = number % kChunk, first = number - place;
     DecodedGroup<kHow>& group = decoded[pair][place];
     BRAID_UNROLL

@@ -23,4 +23,13 @@ std::vector<std::string> supported_instruction_sets() {
   return names;
 }
 
+// AMD's own prefetcher is the faster one, and requests from further off would only fill the first-level cache's queue
+// of misses. Intel's does not run far enough ahead to hide a server's latency.
+size_t prefetch_bytes(int num_streams) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) return 256;
+#endif
+  return 4096 / num_streams;
+}
+
 }  // namespace braid
