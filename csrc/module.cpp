@@ -186,6 +186,7 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<Op>>())
       .def("replay", replay, WithoutGil())
+      .def("replace", [](Program& program, size_t index, Op op) { program.ops.at(index) = std::move(op); })
       .def("take_profile", take_profile);
 
   m.def("embed", embed);

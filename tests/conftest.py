@@ -1,8 +1,12 @@
 import functools
+import os
 from pathlib import Path
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side, so PyTorch must not spin
 
 import pytest
 import tiny
+from heads import Eagle, with_mtp
 from hypothesis import settings
 
 from braid import LLM
@@ -20,6 +24,21 @@ def saved(tmp_path_factory):
     def make(name):
         model = tiny.build(name)
         return model, tiny.save(model, tmp_path_factory.mktemp(name))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def headed(saved, tmp_path_factory):
+    """headed(name) is a tiny model's folder, and the config of its drafter."""
+
+    @functools.cache
+    def make(name):
+        model, _, method = name.partition(":")
+        folder = tmp_path_factory.mktemp("headed") / "model"
+        if method == "eagle3":
+            return saved(model)[1], {"model": Eagle(folder, eagle_aux_hidden_state_layer_ids=[0, 1, 2]).folder}
+        return (saved(model)[1], {"method": method}) if method else (with_mtp(saved(model)[1], folder), {})
 
     return make
 

@@ -90,7 +90,7 @@ def serving(model, *flags):
         finally:
             process.terminate()
         reader.join(30)
-        assert process.wait(30) == 0 and "Traceback" not in "".join(log), "".join(log)
+        assert process.wait(30) == 0 and "Traceback" not in "".join(log), (process.returncode, log)
 
 
 def _main():

@@ -8,7 +8,7 @@ from single_ops import FORMATS, as_array, floats, random_weight, relative_error,
 
 from braid.backends import create_backend
 from braid.batch import Batch, CacheSpec
-from braid.ops import Conv, DeltaRule, KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -81,7 +81,9 @@ def test_experts_may_mix_formats(names, rng):
     inputs = exactly_quantizable(rng, 150, 256), rng.normal(size=(150, 4))
     tolerance = 0.015 if names[2].startswith("Q") else 1e-5  # the inner activations are rounded to 8 bits
     agree(
-        lambda ops, batch, x, logits: ops.experts(x, ops.route(logits, router), experts), *inputs, tolerance=tolerance
+        lambda ops, batch, x, logits: ops.experts(x, ops.route(logits, router), Experts(experts)),
+        *inputs,
+        tolerance=tolerance,
     )
 
 

@@ -1,8 +1,6 @@
 """Every family against transformers."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +12,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from braid import LLM
-from braid.backends import create_backend
-from braid.batch import Batch
-from braid.checkpoint import open_checkpoint
-from braid.models import build_model
-from braid.parallel import RankLayout
 
 TOKENS = tiny.random_tokens(90)
 
@@ -71,35 +64,6 @@ def test_older_spelling_of_rope_scaling(saved, tmp_path):
     config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert errors(tmp_path, model, backend="reference").max() < 1e-4
-
-
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3-moe", "qwen3-next"])
-def test_two_ranks_sum_to_one_model(saved, name):
-    model, folder = saved(name)
-    barrier, terms = threading.Barrier(2, timeout=30), {}
-
-    def run(rank):
-        def all_reduce(x):
-            terms[rank] = x
-            barrier.wait()
-            total = terms[0] + terms[1]
-            barrier.wait()
-            return total
-
-        decoder, backend = (
-            build_model(open_checkpoint(folder), RankLayout(rank, 2)),
-            create_backend("reference", "cpu", 1),
-        )
-        backend.ops.all_reduce = all_reduce
-        backend.allocate(decoder.states, [1, 1, 1])
-        rows = list(range(20))
-        return decoder(
-            backend.ops, Batch.of(TOKENS[:20], rows, [0, 20], [0], [0, 1], rows, [0], [-1], [-1] * 20, [0], [0])
-        ).numpy()
-
-    with ThreadPoolExecutor(2) as pool:
-        for logits in pool.map(run, range(2)):
-            assert tiny.errors(logits, tiny.logits_of(model, TOKENS[:20])).max() < 1e-4
 
 
 _SHARED = sorted(

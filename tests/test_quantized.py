@@ -121,6 +121,9 @@ def test_slices_hold_the_same_weights(source, name, tmp_path):
     weight = open_checkpoint(packed).weights.take("lm_head.weight", 304, 128)
     part = weight.slice_columns(range(64, 128)).slice_rows(range(3, 90)).reorder(np.array([50, 2]))
     np.testing.assert_array_equal(part.to_floats(), weight.to_floats()[[53, 5], 64:])
+    viewed, x = weight.slice_columns(range(64, 128)).slice_rows(range(8, 88)), np.eye(64, dtype=np.float32)
+    native = run("native", lambda ops, _, x: ops.linear(x, Linear(viewed))[0], x)
+    assert viewed.view and relative_error(native.T, weight.to_floats()[8:88, 64:]) < 1e-6
 
 
 def test_e22_widths_and_kinds_differ_within_a_layer(source, tmp_path):

@@ -43,6 +43,9 @@ class Echo:
             for page in numbers
         ]
 
+    def submit(self, batch, draws):
+        return lambda: self.execute(batch, draws)
+
     def execute(self, batch, draws):
         assert len(batch.token_ids) <= self.limits.num_tokens and len(draws) <= self.limits.num_logit_rows
         assert len(batch.row_starts) - 1 <= self.limits.num_sequences
@@ -120,9 +123,12 @@ events = st.one_of(
     st.integers(1, 90),
     st.booleans(),
     st.integers(0, 5),
+    st.sampled_from([1, 1, 2, 3]),
 )
-def test_replies_are_right_and_nothing_leaks(footprint, events, spare, num_sequences, num_tokens, caching, num_drafts):
-    limits = Limits(num_sequences, num_tokens, num_sequences + 6)
+def test_replies_are_right_and_nothing_leaks(
+    footprint, events, spare, num_sequences, num_tokens, caching, num_drafts, num_batches
+):
+    limits = Limits(num_sequences, num_tokens, num_sequences + 6, num_batches=num_batches)
     engine = engine_of(footprint, footprint.least_budget(MAX_LENGTH, num_tokens) + spare, limits, caching, num_drafts)
     cache, sequences = engine.cache, []
 
@@ -141,7 +147,7 @@ def test_replies_are_right_and_nothing_leaks(footprint, events, spare, num_seque
             for _ in range(argument):
                 step()
     for _ in range(2 * MAX_LENGTH * len(sequences)):
-        if all(sequence.finish_reason for sequence in sequences):
+        if not engine.has_work:
             break
         step()
 
@@ -163,6 +169,14 @@ def test_a_running_sequence_advances_in_every_step_of_a_long_prefill():
     engine.step()
     engine.add(sequence_of([0] * 150))
     assert all(running in engine.step() for _ in range(12))
+
+
+def test_a_pipeline_has_a_batch_for_each_stage():
+    engine = engine_of(Footprint(1), 20, Limits(8, 64, 8, num_batches=3))
+    for number in range(6):
+        engine.add(sequence_of([number], max_tokens=50))
+    for _ in range(30):
+        assert len(engine.step()) == 2 and len(engine.scheduler.under_way) == 4
 
 
 def test_prefill_chunks_keep_to_their_time():

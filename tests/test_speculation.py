@@ -1,6 +1,5 @@
 """Drafts are what their heads should give, and never change the output."""
 
-import functools
 import json
 import shutil
 
@@ -24,21 +23,6 @@ TRAINED = ["qwen3next-mtp-trained", "mimo-mtp-trained", "qwen3next-gguf-mtp-trai
 
 def drafting(count, **others):
     return {"speculative_config": {"num_speculative_tokens": count, **others}}
-
-
-@pytest.fixture(scope="module")
-def headed(saved, tmp_path_factory):
-    """headed(name) is a tiny model's folder, and the config of its drafter."""
-
-    @functools.cache
-    def make(name):
-        model, _, method = name.partition(":")
-        folder = tmp_path_factory.mktemp("headed") / "model"
-        if method == "eagle3":
-            return saved(model)[1], {"model": Eagle(folder, eagle_aux_hidden_state_layer_ids=[0, 1, 2]).folder}
-        return (saved(model)[1], {"method": method}) if method else (with_mtp(saved(model)[1], folder), {})
-
-    return make
 
 
 def script(llm, replies, is_right):

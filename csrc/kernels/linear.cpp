@@ -42,17 +42,20 @@ Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) 
   }};
 }
 
-Op draft_logits(TensorPtr x, Linear head, TensorPtr out) {
-  return {[x, head, out, whole = linear(x, {head}, {out})](Workspace& work, const Batch& batch) {
+Op draft_logits(TensorPtr x, Linear head, int first_token, TensorPtr out) {
+  require(first_token >= 0, "draft_logits: the first token is negative");
+  return {[=, whole = linear(x, {head}, {out})](Workspace& work, const Batch& batch) {
     const Matrix& matrix = *head.matrix;
-    if (batch.head_strips.empty() || !matrix.order().empty()) return whole.run(work, batch);
-    for (const int strip : batch.head_strips)
-      require(strip >= 0 && strip < matrix.num_strips(), "a strip is outside the head");
+    if (batch.head_strips.empty() || !matrix.order().empty() || first_token % kStrip) return whole.run(work, batch);
+    std::vector<int> strips;
+    for (const int64_t strip : batch.head_strips)
+      if (const int64_t own = strip - first_token / kStrip; own >= 0 && own < matrix.num_strips())
+        strips.push_back(int(own));
     const Inputs inputs = Inputs::of(work, work.scratch[0], *x, matrix.is_quantized());
     out->resize(x->rows());
     std::fill(out->row(0), out->row(out->rows()), -kInfinity);
-    work.pool.run(int(batch.head_strips.size()), [&](int index, int) {
-      const int strip = batch.head_strips[index];
+    work.pool.run(int(strips.size()), [&](int index, int) {
+      const int strip = strips[index];
       for (int first = 0; first < x->rows(); first += kMaxTokens)
         head.multiply(strip, inputs.slice(first, std::min(kMaxTokens, x->rows() - first)),
                       out->row(first) + strip * kStrip, out->stride());

@@ -12,7 +12,7 @@
 namespace braid {
 
 // rows.cpp
-Op embed(MatrixPtr table, float scale, TensorPtr out);
+Op embed(MatrixPtr table, float scale, int first_token, TensorPtr out);  // -1: the table is the whole vocabulary
 Op take_logit_rows(TensorPtr x, TensorPtr out);
 Op concat(std::vector<TensorPtr> parts, TensorPtr out);
 Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out);
@@ -34,7 +34,7 @@ struct Linear {
 };
 
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs);
-Op draft_logits(TensorPtr x, Linear head, TensorPtr out);
+Op draft_logits(TensorPtr x, Linear head, int first_token, TensorPtr out);
 
 // experts.cpp. A routing row is [k expert numbers | k weights].
 enum class Activation { kSilu, kGelu, kGeluTanh };

@@ -5,14 +5,17 @@
 
 namespace braid {
 
-Op embed(MatrixPtr table, float scale, TensorPtr out) {
+Op embed(MatrixPtr table, float scale, int first_token, TensorPtr out) {
   require(out->width() == table->columns(), "embed: the output has the table's width");
   return {[=](Workspace& work, const Batch& batch) {
-    for (const int id : batch.token_ids) require(id >= 0 && id < table->rows(), "a token is outside the vocabulary");
+    for (const int id : batch.token_ids)
+      require(id >= 0 && (id < table->rows() || first_token >= 0), "a token is outside the vocabulary");
     out->resize(batch.num_rows());
     work.for_rows(out->rows(), out->width(), [&](int row) {
       float* to = out->row(row);
-      table->decode_row(batch.token_ids[row], to);
+      const int id = batch.token_ids[row] - std::max(first_token, 0);
+      if (id < 0 || id >= table->rows()) return void(std::fill_n(to, out->width(), 0.0f));
+      table->decode_row(id, to);
       for (int at = 0; at < out->width(); at += kLanes) store(to + at, load(to + at) * scale);
     });
   }};

@@ -27,7 +27,12 @@ Bytes map_memory(size_t size) {
 }
 
 Bytes Arena::allocate(size_t size) {
-  size = round_up(size, 64);
+  const Bytes memory = take(round_up(size, 64));
+  return Bytes(memory.get(), [memory, size, freed = freed_](uint8_t*) { freed->emplace(round_up(size, 64), memory); });
+}
+
+Bytes Arena::take(size_t size) {
+  if (const auto freed = freed_->extract(size)) return freed.mapped();
   if (used_ + size > size_) {
     slab_ = map_memory(std::max(size, kSlab));
     size_ = std::max(size, kSlab);

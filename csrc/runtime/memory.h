@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -12,8 +13,8 @@ using Bytes = std::shared_ptr<uint8_t[]>;
 
 Bytes map_memory(size_t size);
 
-// Packs many weights into few mappings, so that small ones lie on huge pages too. A mapping is returned to the
-// system with the last allocation in it.
+// Packs many weights into few mappings, so that small ones lie on huge pages too. What is freed serves the next
+// allocation of its size, and returns to the system with the arena.
 class Arena {
  public:
   explicit Arena(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
@@ -22,9 +23,12 @@ class Arena {
   bool is_misplaced() const { return is_misplaced_; }
 
  private:
+  Bytes take(size_t size);
+
   std::vector<int> nodes_;  // the NUMA nodes to spread over, if any
   bool is_misplaced_ = false;
   Bytes slab_;
+  std::shared_ptr<std::multimap<size_t, Bytes>> freed_ = std::make_shared<std::multimap<size_t, Bytes>>();
   size_t used_ = 0, size_ = 0;
 };
 

@@ -50,11 +50,12 @@ class AsyncLLM(Loaded):
             self._runner.abort([request])
 
     def get_metrics(self) -> list[Metric]:
-        return list(self._runner.metrics)
+        return self._runner.metrics + self._expert_metrics()
 
     def close(self) -> None:
-        """Frees the weights, the cache and the threads. Streams that are still running raise RuntimeError."""
+        """Frees the weights, the cache, the threads and the ranks. Running streams raise RuntimeError."""
         self._close()
+        self._end_ranks()
 
     async def __aenter__(self) -> Self:
         return self

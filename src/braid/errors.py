@@ -1,4 +1,4 @@
-"""The error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 
 class BraidError(ValueError):
@@ -6,6 +6,10 @@ class BraidError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.splitlines()))
+
+
+class EngineError(RuntimeError):
+    """A request has ended through no fault of its own."""
 
 
 class ContextLengthError(BraidError):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -31,9 +32,13 @@ class Loaded:
             raise BraidError(f"{chosen.tokenizer} has no tokenizer.json")
         if tokenizer is None:
             logger.warning("%s has no tokenizer: prompts must be token ids, and results have no text", checkpoint.path)
-        engine, max_model_len = plan.start()
-        self._reader = PromptReader(tokenizer, checkpoint.generation, plan.model.vocab_size, max_model_len, chosen.seed)
-        return Ledger(engine)
+        started = plan.start(model)
+        self._ranks, self._balancer = started.ranks, started.balancer
+        self._end_ranks = weakref.finalize(self, started.ranks.close if started.ranks else lambda: None)
+        self._reader = PromptReader(
+            tokenizer, checkpoint.generation, plan.model.vocab_size, started.max_model_len, chosen.seed
+        )
+        return Ledger(started.engine)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._reader.tokenizer
@@ -41,6 +46,15 @@ class Loaded:
     def get_default_sampling_params(self) -> SamplingParams:
         """Those that the checkpoint recommends, which serve when a call gives none."""
         return self._reader.default_params()
+
+    def get_expert_load(self) -> dict[str, Any]:
+        """The tokens of each expert and rank within the window, and where the experts are. Needs `enable_eplb`."""
+        if self._balancer is None:
+            raise BraidError("the experts' load is recorded only with enable_eplb")
+        return self._balancer.dump()
+
+    def _expert_metrics(self) -> list[Metric]:
+        return self._balancer.metrics() if self._balancer else []
 
 
 class LLM(Loaded):
@@ -91,11 +105,12 @@ class LLM(Loaded):
 
     def get_metrics(self) -> list[Metric]:
         with self._dispatcher.ledger() as ledger:
-            return ledger.metrics()
+            return ledger.metrics() + self._expert_metrics()
 
     def close(self) -> None:
-        """Frees the weights, the cache and the threads."""
+        """Frees the weights, the cache, the threads and the ranks."""
         self._dispatcher.close()
+        self._end_ranks()
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from braid.batch import Batch, Unit
 from braid.checkpoint import Weight
+from braid.parallel import Placement
 
 Tensor = TypeVar("Tensor")
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -43,6 +44,13 @@ class Mlp:
     up: Linear
     down: Linear
     activation: Activation = "silu"
+
+
+@dataclass(eq=False)
+class Experts:
+    """Those that this rank holds. Only `Backend.replace_experts` changes them."""
+
+    mlps: Sequence[Mlp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,11 +135,33 @@ class Hidden:
 State = KVState | Conv | DeltaRule | Hidden
 
 
-class Ops(Protocol[Tensor]):
+class Collectives(Protocol[Tensor]):
+    """The ops between ranks. A model on one rank uses none of them."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks of a stage, in their order."""
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """The tensors of a stage's ranks, which are this wide, side by side."""
+
+    def send(self, x: Tensor) -> None:
+        """To the next stage. x has a row for each token."""
+
+    def receive(self, batch: Batch, width: int) -> Tensor: ...
+
+    def dispatch(self, x: Tensor, routing: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+        """A row for each choice of one of this rank's experts, by any replica, and a routing to that expert alone."""
+
+    def combine(self, results: Tensor, routing: Tensor, placement: Placement) -> Tensor:
+        """Returns the results of the latest dispatch, and gives the weighted sum of this replica's own."""
+
+
+class Ops(Collectives[Tensor], Protocol[Tensor]):
     """A model passes the batch on and never reads it: a backend may record one pass and replay it for all batches."""
 
-    def embed(self, table: Weight, batch: Batch, scale: float) -> Tensor:
-        """scale * table[token] for each of the batch's tokens."""
+    def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Tensor:
+        """scale * table[token] for each of the batch's tokens. A table with a `first_token` is a part of the
+        vocabulary, and gives zeros for the rest."""
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor: ...
 
@@ -155,7 +185,7 @@ class Ops(Protocol[Tensor]):
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """One result for each layer. Their formats may differ."""
 
-    def draft_logits(self, x: Tensor, head: Linear, batch: Batch) -> Tensor:
+    def draft_logits(self, x: Tensor, head: Linear, batch: Batch, first_token: int = 0) -> Tensor:
         """As `linear`, except that outputs outside the batch's head strips may be -inf."""
 
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor: ...
@@ -185,11 +215,8 @@ class Ops(Protocol[Tensor]):
         """Rows of [expert numbers | their weights], best first. A shared expert comes last, is numbered after the
         others, and weighs sigmoid(shared_logit)."""
 
-    def experts(self, x: Tensor, routing: Tensor, experts: Sequence[Mlp]) -> Tensor:
+    def experts(self, x: Tensor, routing: Tensor, experts: Experts) -> Tensor:
         """The weighted sum of each row's experts."""
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks that share a layer."""
 
 
 Forward = Callable[[Ops[Tensor], Batch], Tensor]

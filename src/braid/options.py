@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from braid import validation as check
+from braid.eplb_config import EplbConfig
 from braid.errors import BraidError
 from braid.speculative_config import SpeculativeConfig
 
 BACKENDS = ("native", "reference")
+MAX_RANKS = 256
 
 
 def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float = 2**62) -> Any:
@@ -20,13 +22,15 @@ def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float 
 class Options:
     backend: str = _option("native", str, "native (CPU kernels) or reference (float32 PyTorch)")
     device: str = _option("cpu", str, "cpu, or any PyTorch device for the reference backend")
-    num_threads: int | None = _option(None, int, "threads; by default one for each usable physical core", high=1024)
+    num_threads: int | None = _option(
+        None, int, "threads of each rank; by default one for each usable physical core", high=1024
+    )
     max_model_len: int | None = _option(None, int, "tokens of prompt and reply; by default the model's, if it fits", 2)
     max_num_seqs: int = _option(64, int, "sequences that run at once", high=2**16)
     max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
     max_step_seconds: float | None = _option(None, float, "shortens prefill chunks to about this time", 0.001, 3600)
     enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
-    kv_cache_memory_bytes: int | None = _option(None, int, "the cache's size; by default half of the free memory")
+    kv_cache_memory_bytes: int | None = _option(None, int, "each rank's cache; by default half of the free memory")
     gpu_memory_utilization: float | None = _option(
         None, float, "the share of free memory for weights and cache", 0.01, 1
     )
@@ -36,6 +40,13 @@ class Options:
     speculative_config: Mapping[str, Any] | None = _option(
         None, Mapping, "method (mtp, eagle3 or ngram), num_speculative_tokens (0: off), model"
     )
+    tensor_parallel_size: int = _option(1, int, "ranks that share each layer", high=MAX_RANKS)
+    pipeline_parallel_size: int = _option(1, int, "stages that the layers are divided into", high=MAX_RANKS)
+    data_parallel_size: int = _option(1, int, "replicas, each with requests of its own", high=MAX_RANKS)
+    enable_expert_parallel: bool = _option(False, bool, "deal whole experts out among the ranks of all replicas")
+    enable_eplb: bool = _option(False, bool, "copy and move experts while serving, to keep ranks equally busy")
+    eplb_config: Mapping[str, Any] | None = _option(None, Mapping, "num_redundant_experts, window_size, step_interval")
+    distributed_executor_backend: str = _option("mp", str, "what runs the ranks: mp (local processes) or ray")
     seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
     revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
     hf_overrides: Mapping[str, Any] | None = _option(
@@ -45,7 +56,6 @@ class Options:
     chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
     # So that vLLM's commands work.
     dtype: str = _option("auto", str, "the least precision to compute in; weights always stay as they are stored")
-    tensor_parallel_size: int = _option(1, int, "ranks that share each layer; only 1", high=1)
     language_model_only: bool = _option(True, bool, "only the text model ever runs")
     trust_remote_code: bool = _option(False, bool, "has no effect: a checkpoint's code is never run")
     enforce_eager: bool = _option(False, bool, "has no effect on the CPU")
@@ -79,6 +89,19 @@ class Options:
             name = "a checkpoint's own quantization needs no option; for float weights, quantization"
             self.quantization = check.choice(name, self.quantization.lower(), ("q8_0", "q4_0"))
         self.speculation = SpeculativeConfig.read(self.speculative_config or {})
+        self.eplb = EplbConfig.read(self.eplb_config or {})
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        check.choice("distributed_executor_backend", self.distributed_executor_backend, ("mp", "ray"))
+        num_sharing = self.tensor_parallel_size * self.data_parallel_size
+        check.integer("the number of ranks", num_sharing * self.pipeline_parallel_size, 1, MAX_RANKS)
+        if self.enable_eplb and not (self.enable_expert_parallel and num_sharing > 1):
+            raise BraidError(
+                "enable_eplb needs enable_expert_parallel, and a tensor_parallel_size or data_parallel_size above 1"
+            )
+        if self.eplb.num_redundant_experts and not self.enable_eplb:
+            raise BraidError("eplb_config's num_redundant_experts needs enable_eplb")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

@@ -1,148 +1,148 @@
 """From options to a loaded engine whose cache and context fit this machine."""
 
-import bisect
+import importlib.util
 import logging
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 from braid import system
-from braid.backends import create_backend
-from braid.batch import CacheSpec, Unit
-from braid.cache import CacheManager, Footprint
+from braid.cache import CacheManager
+from braid.capacity import Budget, Capacity, Memory
 from braid.checkpoint import Checkpoint
-from braid.engine import Engine, Limits
+from braid.engine import Engine, Executor
 from braid.engine.draft_length import AdaptiveLength, DraftLength
 from braid.engine.drafter import Drafter
-from braid.engine.head_drafter import HeadDrafter, num_hidden_rows
+from braid.engine.head_drafter import HeadDrafter
 from braid.engine.ngram_drafter import NgramDrafter
+from braid.engine.replicas import Replicas
 from braid.errors import BraidError
-from braid.models import build_model
-from braid.models.drafts import add_draft_head
-from braid.ops import KVState
+from braid.layouts import check_layout, layout_of, refuse
 from braid.options import Options
-from braid.parallel import RankLayout
+from braid.parallel import LayoutError
+from braid.parallel.balancer import Balancer
+from braid.parallel.executor import ReplicaExecutor
+from braid.parallel.ranks import Ranks
+from braid.rank import Rank
 from braid.system import format_bytes
-from braid.worker import Worker
+from braid.worker import Needs, Worker
 
 logger = logging.getLogger("braid")
 
-_WORKING_BYTES = 200 * 2**20  # set aside for activations, logits and the interpreter
-_LOGIT_BYTES = 32 * 2**20  # in one step, unless each sequence's own rows are more
-_USEFUL_CONTEXT = 4096  # tokens; experts are mapped rather than leave room for fewer
-_NODE_BYTES = 1024  # a page's node in the prefix tree, which counts for a model with no full-attention layer
-
 
 @dataclass(frozen=True)
-class Capacity:
-    cache_bytes: int
+class Started:
+    engine: Engine | Replicas
     max_model_len: int
-    shortage: str = ""  # why that is less than the model's context
+    ranks: Ranks | None = None  # unless the model runs in this process
+    balancer: Balancer | None = None
+
+
+def _portable(name: str | os.PathLike[str]) -> str:
+    """A Hub id, or a path that holds in another working directory."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(name)
 
 
 class Plan:
     """All that can be decided from a checkpoint's headers. Only `start` reads weights."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        self.checkpoint = checkpoint = checkpoint.quantized(options.quantization)
-        self.options, self.model = options, build_model(checkpoint, RankLayout())
-        self.speculation, head_weights = add_draft_head(self.model, checkpoint, options.speculation, RankLayout())
-        self.weights = [*checkpoint.weights.taken.values(), *(head_weights.taken.values() if head_weights else ())]
-        head, max_drafts = self.model.draft_head, self.speculation.max_drafts
-        self._shifts = [stage.shift for stage in head.stages] if head else []
-        self.limits = Limits(
-            num_sequences=options.max_num_seqs,
-            num_tokens=options.max_num_batched_tokens,
-            num_logit_rows=max(options.max_num_seqs * (1 + max_drafts), _LOGIT_BYTES // (4 * self.model.vocab_size)),
-            seconds=options.max_step_seconds,
-        )
-        cache = CacheSpec(options.kv_cache_dtype, max_drafts, num_hidden_rows(self.limits, len(self._shifts)))
-        self.backend = create_backend(
-            options.backend, options.device, options.num_threads or system.usable_cores(), cache
-        )
-        self.footprint = self._footprint()
-        self.weight_bytes = sum(map(self.backend.weight_bytes, self.weights))
-        experts = [weight for mixture in self.model.mixtures for weight in mixture.routed_weights]
-        self.mapped_bytes = self.backend.keep_mapped(experts) if self._should_map() else 0
+        self.options, self.layout = options, layout_of(options)
+        self.is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
+        num_threads = options.num_threads or system.usable_cores() if self.is_local else 1
+        try:
+            self.worker = Worker(checkpoint, options, self.layout, num_threads)  # the first rank, or its twin
+            check_layout(self.worker.model, options)
+        except LayoutError as error:
+            raise refuse(error, checkpoint, options) from None
+        self.checkpoint, self.model = self.worker.checkpoint, self.worker.model
 
-    def _footprint(self) -> Footprint:
-        states = self.model.states
-        page, window_page, slot = (
-            sum(self.backend.unit_bytes(each) for each in states if each.unit == kind) for kind in Unit
-        )
-        window = max((state.window or 0 for state in states if isinstance(state, KVState)), default=0)
-        return Footprint(page or _NODE_BYTES, window_page, slot, window)
-
-    def _cache_for(self, length: int) -> int:
-        return self.footprint.least_budget(length, self.limits.num_tokens)
-
-    def _should_map(self) -> bool:
-        if self.options.mmap_experts is not None:
-            return self.options.mmap_experts
-        length = min(self.options.max_model_len or _USEFUL_CONTEXT, self.model.context_length)
-        cache_bytes = self.options.kv_cache_memory_bytes or self._cache_for(length)
-        return self.weight_bytes + cache_bytes + _WORKING_BYTES > 0.95 * system.available_memory()
-
-    def capacity(self) -> Capacity:
-        options, needed, context_length = self.options, self._cache_for, self.model.context_length
-        length = options.max_model_len or context_length
-        if length > context_length:
-            raise BraidError(f"max_model_len {length} is more than the model's context of {context_length} tokens")
-        available, fixed = system.available_memory(), self.weight_bytes - self.mapped_bytes + _WORKING_BYTES
-        if (spare := available - fixed) < needed(2):
-            least = format_bytes(fixed + needed(2))
-            raise BraidError(f"the model needs {least} of memory, but only {format_bytes(available)} is available")
-        budget = options.kv_cache_memory_bytes
-        if budget is None and options.gpu_memory_utilization is not None:
-            budget = min(spare, int(available * options.gpu_memory_utilization) - fixed)
-            if budget < needed(2):
-                raise BraidError(
-                    f"gpu_memory_utilization leaves less than the {format_bytes(fixed + needed(2))} needed"
-                )
-        elif budget is None:
-            useful = max(options.max_num_seqs, 16) * self.footprint.sequence_bytes(length, length, num_slots=8)
-            share = spare // (4 if self.mapped_bytes else 2)  # mapped experts need the rest
-            budget = min(max(share, min(spare, needed(options.max_model_len or 2))), useful)
-        elif budget > spare:
-            raise BraidError(
-                f"kv_cache_memory_bytes is {format_bytes(budget)}, but the weights leave {format_bytes(spare)}"
-            )
-        if needed(length) <= budget:
-            return Capacity(budget, length)
-        shortage = f"a context of {length} tokens needs a cache of {format_bytes(needed(length))}, "
-        shortage += f"but there is room for {format_bytes(budget)}"
-        if options.max_model_len or budget < needed(2):
-            raise BraidError(shortage)
-        return Capacity(budget, bisect.bisect_right(range(1, length), budget, key=needed), shortage)
+    def local_budget(self, needs: list[Needs]) -> Budget:
+        """If these ranks were all on this machine."""
+        memory = Memory("local", system.available_memory())
+        return Budget(self.options, self.model.context_length, [(each, memory) for each in needs])
 
     def describe_speculation(self) -> str:
-        config = self.speculation
+        config = self.worker.speculation
         adapts = config.num_speculative_tokens is None
         return f"{config.method}, {'up to ' * adapts}{config.max_drafts} drafts a step" if config.max_drafts else "none"
 
-    def start(self) -> tuple[Engine, int]:
-        """The engine and its max_model_len."""
-        capacity, config = self.capacity(), self.speculation
-        self._report(capacity)
-        counts = [capacity.cache_bytes // size if size else 0 for size in self.footprint.unit_bytes]
-        worker, drafter = Worker(self.model, self.backend, counts), Drafter()
-        if self._shifts:
-            drafter = HeadDrafter(worker, self._shifts, self.limits, self.model.vocab_size, config.draft_vocabulary)
+    def start(self, name: str | os.PathLike[str]) -> Started:
+        """Other processes find the model by this name."""
+        if self.is_local:
+            budget = self.local_budget([self.worker.needs()])
+            capacity, counts = self._settle(budget)
+            self.worker.load(counts, budget.maps_experts)
+            return Started(self._engine(self.worker, budget, capacity), capacity.max_model_len)
+        ranks = self._launch()
+        try:
+            return self._start_ranks(ranks, _portable(name))
+        except BaseException:
+            ranks.close()
+            raise
+
+    def _launch(self) -> Ranks:
+        on_ray = self.options.distributed_executor_backend == "ray"
+        for package in ("torch", "ray")[: 1 + on_ray]:
+            if not importlib.util.find_spec(package):
+                raise BraidError(f"this layout needs {package}: install Braid with its [distributed] extra")
+        if on_ray:
+            from braid.parallel.ray_actors import RayActors
+
+            return RayActors(Rank, self.layout.size, self.options.device.startswith("cuda"))
+        from braid.parallel.processes import Processes
+
+        return Processes(Rank, self.layout.size)
+
+    def _start_ranks(self, ranks: Ranks, name: str) -> Started:
+        layout, options, head = self.layout, self.options, self.options.speculation.model
+        if head:
+            options = replace(
+                options, speculative_config={**(options.speculative_config or {}), "model": _portable(head)}
+            )
+        opened = [ranks.call(seat.rank, "open", name, options, layout.of_rank(seat.rank), seat) for seat in ranks.seats]
+        budget = Budget(options, self.model.context_length, ranks.results(opened))
+        capacity, counts = self._settle(budget)
+        ranks.results(ranks.call(seat.rank, "load", counts, budget.maps_experts) for seat in ranks.seats)
+        placements = {number: each.placement for number, each in self.model.mixtures.items() if each.placement}
+        balancer = (
+            Balancer(ranks, layout, len(self.model.layers), placements, options.eplb) if options.enable_eplb else None
+        )
+        engines = [
+            self._engine(ReplicaExecutor(ranks, layout, replica, balancer), budget, capacity)
+            for replica in range(layout.data_size)
+        ]
+        return Started(Replicas(engines, ranks, balancer), capacity.max_model_len, ranks, balancer)
+
+    def _settle(self, budget: Budget) -> tuple[Capacity, list[int]]:
+        """With the number of each `Unit`."""
+        capacity = budget.capacity()
+        self._report(budget, capacity)
+        return capacity, [capacity.cache_bytes // size if size else 0 for size in budget.footprint.unit_bytes]
+
+    def _engine(self, executor: Executor, budget: Budget, capacity: Capacity) -> Engine:
+        config, limits, drafter = self.worker.speculation, self.worker.limits, Drafter()
+        if shifts := self.worker.shifts:
+            drafter = HeadDrafter(executor, shifts, limits, self.model.vocab_size, config.draft_vocabulary)
         elif config.max_drafts:
             drafter = NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-        length = (AdaptiveLength if config.num_speculative_tokens is None and config.method else DraftLength)(
-            config.max_drafts
-        )
-        cache = CacheManager(self.footprint, capacity.cache_bytes, self.options.enable_prefix_caching)
-        return Engine(worker, cache, self.limits, drafter, length), capacity.max_model_len
+        kind = AdaptiveLength if config.num_speculative_tokens is None and config.method else DraftLength
+        cache = CacheManager(budget.footprint, capacity.cache_bytes, self.options.enable_prefix_caching)
+        return Engine(executor, cache, limits, drafter, kind(config.max_drafts), self.layout.spans_replicas)
 
-    def _report(self, capacity: Capacity) -> None:
-        weights = self.checkpoint.weights
-        if self.mapped_bytes:
+    def _report(self, budget: Budget, capacity: Capacity) -> None:
+        weights, layout = self.checkpoint.weights, self.layout
+        if budget.mapped_bytes:
             reason = "as asked" if self.options.mmap_experts else "since the model does not fit in memory"
             logger.warning(
-                "%s of experts stay memory-mapped, %s; this is slower", format_bytes(self.mapped_bytes), reason
+                "%s of experts stay memory-mapped, %s; this is slower", format_bytes(budget.mapped_bytes), reason
             )
         elif self.options.mmap_experts:
             logger.warning("mmap_experts has no effect: the model has no experts that this backend can map")
+        if not layout.whole_experts and any(each.placement for each in self.model.mixtures.values()):
+            logger.warning(
+                "%d ranks would cut the experts' quantized blocks, so each holds whole ones", layout.tensor_size
+            )
         if target := weights.target:
             sizes = weights.bytes_by_format()
             others = ", ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items() if name != target.name)
@@ -155,8 +155,8 @@ class Plan:
         logger.info(
             "loading %s on %s: %s of weights, a cache of up to %s, a context of %d tokens; speculation: %s",
             self.checkpoint.path,
-            self.backend.description,
-            format_bytes(self.weight_bytes),
+            self.worker.backend.description if self.is_local else f"{layout.size} {self.options.backend} ranks",
+            format_bytes(budget.weight_bytes),
             format_bytes(capacity.cache_bytes),
             capacity.max_model_len,
             self.describe_speculation(),

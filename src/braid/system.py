@@ -73,6 +73,15 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def take_share(index: int, count: int, root: Path = Path("/")) -> int:
+    """The cores of one of several equal processes. Where the nodes divide among them, it is bound to its own."""
+    cores, nodes = max(usable_cores(root) // count, 1), list(numa_nodes(root).values())
+    if len(nodes) > 1 and (count % len(nodes) == 0 or len(nodes) % count == 0):
+        own = nodes[index * len(nodes) // count :][: max(len(nodes) // count, 1)]
+        os.sched_setaffinity(0, [cpu for node in own for cpu in node])
+    return cores
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes. File pages that the kernel can drop count as available."""
     kibibytes = _count(root / "proc/meminfo", "MemAvailable:")

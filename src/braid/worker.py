@@ -1,26 +1,93 @@
-"""One rank: a model on a backend. On its own, it is the engine's executor."""
+"""One rank: its share of a model, on a backend. On its own, it is the engine's executor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from braid.backends import Backend
-from braid.batch import Batch, Unit
-from braid.layers.decoder import Decoder
+from braid.backends import create_backend
+from braid.backends.inventory import weights_used
+from braid.batch import Batch, CacheSpec, Unit
+from braid.checkpoint import Checkpoint, Weight
+from braid.engine import Limits
+from braid.engine.head_drafter import num_hidden_rows
+from braid.models import build_model
+from braid.models.drafts import add_draft_head
+from braid.ops import Collectives, KVState
+from braid.options import Options
+from braid.parallel import RankLayout
 from braid.sampling import Draw, Sample
+
+_LOGIT_BYTES = 32 * 2**20  # in one step, unless each sequence's own rows are more
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Of one rank, in bytes."""
+
+    weights: int
+    mappable: int  # of those, if experts stay in their files
+    units: list[int]  # for each `Unit`
+    window: int  # the keys that its widest window sees
 
 
 class Worker:
-    def __init__(self, model: Decoder, backend: Backend[Any], unit_counts: Sequence[int]) -> None:
-        self.backend = backend
-        backend.allocate(model.states, unit_counts)
-        self.forward = backend.compile(model)
-        self.stages = [backend.compile(stage) for stage in (model.draft_head.stages if model.draft_head else ())]
+    """Only `load` reads weights."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: Options,
+        layout: RankLayout,
+        num_threads: int,
+        peers: Collectives[Any] | None = None,
+    ) -> None:
+        self.checkpoint = checkpoint = checkpoint.quantized(options.quantization)
+        self.model = model = build_model(checkpoint, layout)
+        self.speculation, self.head_weights = add_draft_head(model, checkpoint, options.speculation, layout)
+        max_drafts = self.speculation.max_drafts
+        self.shifts = [stage.shift for stage in model.draft_head.stages] if model.draft_head else []
+        self.limits = Limits(
+            num_sequences=options.max_num_seqs,
+            num_tokens=options.max_num_batched_tokens,
+            num_logit_rows=max(options.max_num_seqs * (1 + max_drafts), _LOGIT_BYTES // (4 * model.vocab_size)),
+            seconds=options.max_step_seconds,
+            num_batches=layout.pipeline_size,
+        )
+        cache = CacheSpec(options.kv_cache_dtype, max_drafts, num_hidden_rows(self.limits, len(self.shifts)))
+        self.backend = create_backend(options.backend, options.device, num_threads, cache, peers)
+
+    def _routed_weights(self) -> list[Weight]:
+        return [weight for layer in self.model.own_layers for weight in getattr(layer.mlp, "routed_weights", ())]
+
+    def needs(self) -> Needs:
+        backend, states = self.backend, self.model.states
+        weights = weights_used([self.model, *self.model.draft_stages])
+        return Needs(
+            weights=sum(map(backend.weight_bytes, weights)),
+            mappable=sum(map(backend.mappable_bytes, set(weights).intersection(self._routed_weights()))),
+            units=[sum(backend.unit_bytes(each) for each in states if each.unit == kind) for kind in Unit],
+            window=max((state.window or 0 for state in states if isinstance(state, KVState)), default=0),
+        )
+
+    def load(self, unit_counts: Sequence[int], map_experts: bool) -> None:
+        if map_experts:
+            self.backend.keep_mapped(self._routed_weights())
+        self.backend.allocate(self.model.states, unit_counts)
+        self.forward = self.backend.compile(self.model)
+        self.stages = [self.backend.compile(stage) for stage in self.model.draft_stages]
 
     def execute(self, batch: Batch, draws: list[Draw]) -> list[Sample]:
-        return self.backend.sample(self.forward(batch), draws)
+        return self._sample(self.forward(batch), draws)
+
+    def submit(self, batch: Batch, draws: list[Draw]) -> Callable[[], list[Sample]]:
+        return partial(self.execute, batch, draws)
 
     def draft(self, stage: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
-        return self.backend.sample(self.stages[stage](batch), draws)
+        return self._sample(self.stages[stage](batch), draws)
+
+    def _sample(self, logits: Any, draws: list[Draw]) -> list[Sample]:
+        return self.backend.sample(logits, draws) if draws else []
 
     def discard(self, units: list[tuple[Unit, int]]) -> None:
         for kind, unit in units:

@@ -5,7 +5,7 @@ from typing import Any
 
 from braid.batch import Batch
 from braid.checkpoint import Weight
-from braid.ops import DeltaRule, Forward, KVState, Linear, Mlp, Router
+from braid.ops import DeltaRule, Experts, Forward, KVState, Linear, Mlp, Router
 
 
 def bytes_read(forward: Forward[int], num_cached_tokens: int) -> int:
@@ -29,8 +29,8 @@ class _Counter:
     def route(self, logits: int, router: Router, shared_logit: int | None = None) -> int:
         return router.top_k + (shared_logit is not None)
 
-    def experts(self, x: int, routing: int, experts: Sequence[Mlp]) -> int:
-        return sum(self.gated_mlp(x, mlp) for mlp in experts[-routing:])  # a shared expert is the last
+    def experts(self, x: int, routing: int, experts: Experts) -> int:
+        return sum(self.gated_mlp(x, mlp) for mlp in experts.mlps[-routing:])  # a shared expert is the last
 
     def attention(
         self, q: int, k: int, v: int, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None

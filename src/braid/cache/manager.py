@@ -26,7 +26,7 @@ class CacheManager:
         """Forgets everything, leases included."""
         self.pools = Pools(self.footprint.unit_bytes, self.budget)
         self._tree = PrefixTree(self.pools, self._max_minor)
-        self._leases: set[Lease] = set()
+        self.leases: set[Lease] = set()
 
     def evict_all(self) -> None:
         """Forgets whatever no running sequence holds."""
@@ -36,7 +36,7 @@ class CacheManager:
     def held_bytes(self) -> int:
         """What running sequences hold. The rest of the cache gives way to them."""
         pages, window_pages, slots = self._tree.num_held, 0, 0
-        for lease in self._leases:
+        for lease in self.leases:
             pages += len(lease.pages) - len(lease.path)
             window_pages += len(lease.window_pages) - lease.first_window_page
             slots += len({lease.slot, *lease.saves.values()} - {-1})
@@ -70,7 +70,7 @@ class CacheManager:
         lease = Lease(
             path, [node.page for node in path], num_cached, salt, num_saved=num_cached, decode_start=len(token_ids)
         )
-        self._leases.add(lease)
+        self.leases.add(lease)
         if checkpoint:
             self._resume(lease, checkpoint)
         if self.takes_checkpoints:
@@ -88,7 +88,7 @@ class CacheManager:
         if self.footprint.window:
             lease.first_window_page = len(lease.path) - len(checkpoint.window_pages)
             lease.window_pages = [-1] * lease.first_window_page + checkpoint.window_pages
-        for other in self._leases:  # it has proved its worth, so the reply that left it may no longer drop it
+        for other in self.leases:  # it has proved its worth, so the reply that left it may no longer drop it
             other.trailing = [each for each in other.trailing if each is not checkpoint]
 
     def _take(self, kind: Unit, count: int) -> list[int]:
@@ -116,7 +116,7 @@ class CacheManager:
                 passed, key=lambda position: (lease.wanted.get(position, True), position), reverse=True
             ):
                 # Checkpoints are optional, so they leave the other sequences room to take their step.
-                reserved = (len(self._leases) - 1) * self._bytes(1, 1, 1)
+                reserved = (len(self.leases) - 1) * self._bytes(1, 1, 1)
                 if self.held_bytes + reserved + footprint.slot_bytes <= self.budget:
                     self._tree.make_room(footprint.slot_bytes)
                     lease.saves[position] = self.pools.take(Unit.SLOT)
@@ -159,7 +159,7 @@ class CacheManager:
                 self._tree.drop(lease.trailing.pop(0))
 
     def release(self, lease: Lease) -> None:
-        self._leases.remove(lease)
+        self.leases.remove(lease)
         self._tree.release(lease.path)
         for kind, units in _own_units(lease):
             self.pools.give(kind, units)
@@ -170,11 +170,11 @@ class CacheManager:
         checkpoints = [node.checkpoint for node in nodes if node.checkpoint]
         holdings = [(Unit.PAGE, [node.page for node in nodes]), (Unit.SLOT, [each.slot for each in checkpoints])]
         holdings += [(Unit.WINDOW_PAGE, each.window_pages) for each in checkpoints]
-        holdings += [(kind, list(units)) for lease in self._leases for kind, units in _own_units(lease)]
+        holdings += [(kind, list(units)) for lease in self.leases for kind, units in _own_units(lease)]
         counts = Counter((kind, unit) for kind, units in holdings for unit in units if unit >= 0)
         assert counts == {(kind, unit): count for kind in Unit for unit, count in self.pools.counts(kind).items()}
         assert self.pools.used_bytes == self._bytes(*(len(self.pools.counts(kind)) for kind in Unit)) <= self.budget
-        holders = Counter(node for lease in self._leases for node in lease.path)
+        holders = Counter(node for lease in self.leases for node in lease.path)
         assert all(node.num_holders == holders[node] for node in nodes) and self._tree.num_held == len(holders)
         assert set(self._tree.evictable) == {*nodes, *checkpoints} - set(holders)
 

@@ -87,25 +87,36 @@ class Weight:
 
         return Weight(self.name, F32, shape, read)
 
+    def can_cut(self, column: int) -> bool:
+        """Whether no block, and no group under one scale, has columns on both sides."""
+        format = self.format
+        unit = format.group if format.num_groups(self.num_columns) > 1 else format.block_weights
+        return column in (0, self.num_columns) or (column % unit == 0 and self.groups() is None)
+
     def slice_columns(self, columns: range) -> "Weight":
-        format, num_groups = self.format, self.format.num_groups(self.num_columns)
-        unit = format.group if num_groups > 1 else format.block_weights
-        if (
-            self.groups() is not None
-            or columns.start % unit
-            or (columns.stop < self.num_columns and columns.stop % unit)
-        ):
-            raise BraidError(f"{self.name} cannot be cut inside a {format} block or group")
-        span = slice(format.num_block_bytes(columns.start), format.num_block_bytes(columns.stop))
-        groups = slice(columns.start // unit, -(-columns.stop // unit)) if num_groups > 1 else slice(None)
+        if len(self.shape) == 1:
+            return self.reorder(np.asarray(columns))
+        assert self.can_cut(columns.start) and self.can_cut(columns.stop)
+        format, whole, groups = self.format, self.view, slice(None)
+        first, last = format.num_block_bytes(columns.start), format.num_block_bytes(columns.stop)
+        spans = {"words": slice(first // 4, last // 4), "awq": slice(columns.start, columns.stop)}
+        if format.num_groups(self.num_columns) > 1:
+            groups = slice(columns.start // format.group, format.num_groups(columns.stop))
+
+        def cut(parts: Parts) -> Parts:
+            blocks = parts.blocks[:, spans.get(parts.packing, slice(first, last))]
+            return Parts(parts.packing, blocks, *(None if each is None else each[:, groups] for each in parts[2:]))
+
+        def view(start: int, stop: int, lasting: bool) -> Parts:
+            assert whole
+            return cut(whole(start, stop, lasting))
 
         def read(start: int, stop: int) -> Bytes:
-            packing, blocks, *extras = format.split(self.read(start, stop), self.num_columns)
-            return Parts(
-                packing, blocks[:, span], *(None if each is None else each[:, groups] for each in extras)
-            ).join()
+            if whole and not format.has_zeros:  # touches only the pages of these columns
+                return view(start, stop, False).join()
+            return cut(format.split(self.read(start, stop), self.num_columns)).join()
 
-        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read, view=None)
+        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read, view=view if whole else None)
 
 
 class TensorFile:

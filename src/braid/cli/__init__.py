@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from braid.cli import bench, bench_serve, chat, inspect, serve
-from braid.errors import BraidError
+from braid.errors import BraidError, EngineError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger("braid").setLevel(logging.INFO if parsed.verbose else logging.WARNING)
     try:
         parsed.run(parsed)
-    except BraidError as error:
+    except (BraidError, EngineError) as error:
         print(f"braid: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

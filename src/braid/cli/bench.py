@@ -93,13 +93,13 @@ def run(parsed: argparse.Namespace) -> None:
     if num_drafts and "speculative_config" in engine_options(parsed):
         raise BraidError("--verify makes its own drafts, so it cannot go with --speculative-config")
     options: dict[str, Any] = {
-        "num_threads": system.usable_cores(),
         "max_model_len": max(workload.length for workload in workloads),
         "max_num_seqs": max(workload.num_sequences for workload in workloads),
         "enable_prefix_caching": False,
         "speculative_config": {"method": "ngram", "num_speculative_tokens": num_drafts},
     } | engine_options(parsed)
-    num_threads, (instruction_set, kernels), rng = options["num_threads"], load_kernels(), random.Random(0)
+    num_threads = options.get("num_threads") or system.usable_cores()
+    (instruction_set, kernels), rng = load_kernels(), random.Random(0)
     bandwidths: list[float] = []
     speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
     counts = {workload: Counter[str]() for workload in workloads}

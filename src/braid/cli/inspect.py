@@ -10,14 +10,16 @@ from typing import Any
 from braid import system
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import pages_for
+from braid.capacity import footprint_of
 from braid.checkpoint import locate, open_checkpoint
 from braid.cli.flags import add_engine_flags, engine_options
 from braid.errors import BraidError
-from braid.layers.feed_forward import MixtureOfExperts
 from braid.ops import KVState
 from braid.options import Options
+from braid.parallel import RankLayout
 from braid.startup import Plan
 from braid.system import format_bytes
+from braid.worker import Needs, Worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +35,29 @@ def run(parsed: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=1) if parsed.json else _prose(facts))
 
 
+def _needs(plan: Plan) -> list[Needs]:
+    """Of each rank. Replicas are alike, unless they share experts."""
+    layout = plan.layout
+    count = layout.size // (1 if layout.spans_replicas else layout.data_size)
+    others = (Worker(plan.checkpoint, plan.options, layout.of_rank(rank), 1).needs() for rank in range(1, count))
+    return [plan.worker.needs(), *others] * (layout.size // count)
+
+
+def _state(needs: Needs, length: int) -> dict[str, int]:
+    footprint = footprint_of([needs])
+    return {
+        "state_bytes_per_token": needs.units[Unit.PAGE] // PAGE_TOKENS,
+        "state_bytes_per_sequence": footprint.sequence_bytes(length) - pages_for(length) * footprint.page_bytes,
+        "sequence_bytes": footprint.sequence_bytes(length),
+    }
+
+
 def _facts(plan: Plan) -> dict[str, Any]:
-    model, checkpoint, footprint = plan.model, plan.checkpoint, plan.footprint
+    model, checkpoint, layout = plan.model, plan.checkpoint, plan.layout
+    stores = [store for store in (checkpoint.weights, plan.worker.head_weights) if store]
+    alone = plan.worker if layout.size == 1 else Worker(checkpoint, plan.options, RankLayout(), 1)
+    whole, needs = alone.needs(), _needs(plan)
+    budget, footprint = plan.local_budget(needs), footprint_of([whole])
     mixers = [layer.mixer.states[0] for layer in model.layers]
     kinds = Counter(
         ("full attention" if each.window is None else f"window of {each.window}")
@@ -42,7 +65,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
         else "DeltaNet"
         for each in mixers
     )
-    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+    mixtures = list(model.mixtures.values())
     length = plan.options.max_model_len or min(model.context_length, 32768)
     facts: dict[str, Any] = {
         "architecture": checkpoint.config.text("model_type"),
@@ -50,32 +73,34 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "experts": mixtures
         and {
             "layers": len(mixtures),
-            "count": mixtures[0].gates[0].weight.num_rows,
+            "count": mixtures[0].count,
             "chosen": mixtures[0].router.top_k,
         },
-        "parameters": sum(weight.num_rows * weight.num_columns for weight in plan.weights),
+        "parameters": sum(weight.num_rows * weight.num_columns for store in stores for weight in store.taken.values()),
         "vocabulary": model.vocab_size,
         "context": model.context_length,
         "from_config_alone": checkpoint.weights.assumed is not None,
         "formats": checkpoint.weights.bytes_by_format(),
-        "weight_bytes": plan.weight_bytes,
-        "mapped_bytes": plan.mapped_bytes,
+        "weight_bytes": whole.weights,
+        "mapped_bytes": budget.mapped_bytes,
         "speculation": plan.describe_speculation(),
         "left_out": checkpoint.weights.left_out(),
-        "state_bytes_per_token": sum(plan.backend.unit_bytes(each) for each in model.states if each.unit == Unit.PAGE)
-        // PAGE_TOKENS,
-        "state_bytes_per_sequence": footprint.sequence_bytes(length) - pages_for(length) * footprint.page_bytes,
         "length": length,
-        "sequence_bytes": footprint.sequence_bytes(length),
+        **_state(whole, length),
         "sequence_bytes_with_all_keys": footprint.sequence_bytes(length, chunk=length),
+        "ranks": [
+            {"rank": rank, "stage": layout.of_rank(rank).stage, "weight_bytes": each.weights, **_state(each, length)}
+            for rank, each in enumerate(needs)
+        ],
         "available_bytes": system.available_memory(),
     }
     try:
-        capacity = plan.capacity()
+        capacity = budget.capacity()
     except BraidError as error:
         return facts | {"fits": False, "verdict": str(error)}
-    room = f"a cache of {format_bytes(capacity.cache_bytes)} and a context of {capacity.max_model_len:,} tokens"
-    room += f", but {format_bytes(plan.mapped_bytes)} of experts stay memory-mapped" * bool(plan.mapped_bytes)
+    room = f"a cache of {format_bytes(capacity.cache_bytes)}{' a rank' * (layout.size > 1)}"
+    room += f" and a context of {capacity.max_model_len:,} tokens"
+    room += f", but {format_bytes(budget.mapped_bytes)} of experts stay memory-mapped" * bool(budget.mapped_bytes)
     return facts | {"fits": True, "verdict": room}
 
 
@@ -105,6 +130,14 @@ def _prose(facts: dict[str, Any]) -> str:
         "state per sequence": format_bytes(facts["state_bytes_per_sequence"]),
         f"at {facts['length']:,} tokens": sequence
         + f", {saving:.1f} times less than with all keys kept" * (saving > 1),
+        **{
+            f"rank {rank['rank']}": f"{format_bytes(rank['weight_bytes'])} of weights; "
+            f"{format_bytes(rank['state_bytes_per_token'])} a token and "
+            f"{format_bytes(rank['state_bytes_per_sequence'])} a sequence; "
+            f"{format_bytes(rank['sequence_bytes'])} at {facts['length']:,} tokens"
+            for rank in facts["ranks"]
+            if len(facts["ranks"]) > 1
+        },
         "fits this machine": f"{'yes, with' if facts['fits'] else 'no:'} {facts['verdict']}",
     }
     return "\n".join(f"{name:20}{value}" for name, value in lines.items() if value)

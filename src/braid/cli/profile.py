@@ -15,9 +15,9 @@ def profile(llm: LLM, work: Workload, vocab_size: int, rng: random.Random) -> li
     """One row for each kind of op, from the dearest. A decode's prompts are left out."""
     requests = [llm._reader.request(*each) for each in work.requests(vocab_size, rng)]
     with llm._dispatcher.running(requests), llm._dispatcher.ledger() as ledger:
-        worker = ledger.engine.executor
+        worker = getattr(ledger.engine, "executor", None)
         if not isinstance(worker, Worker) or not isinstance(backend := worker.backend, NativeBackend):
-            raise BraidError("--profile needs the native backend")
+            raise BraidError("--profile needs the native backend, on one rank")
         while work.decode and not all(request.has_news for request in requests):
             ledger.step()
         backend.take_profile()

@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from braid.engine import Engine
 from braid.engine.chunk import Chunk
 from braid.engine.drafter import Drafter
+from braid.errors import BraidError
 from braid.llm import LLM
 from braid.sampling_params import SamplingParams
 
@@ -90,4 +92,6 @@ class _RandomDrafter(Drafter):
 def draft_at_random(llm: LLM, count: int, vocab_size: int, rng: random.Random) -> None:
     """From now on each step checks this many drafts, which cost nothing to make."""
     with llm._dispatcher.ledger() as ledger:
+        if not isinstance(ledger.engine, Engine):
+            raise BraidError("--verify measures one rank only")
         ledger.engine.drafter = _RandomDrafter(count, vocab_size, rng)

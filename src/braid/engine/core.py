@@ -1,6 +1,9 @@
 """The step: schedule, draft, execute, commit."""
 
 import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 from braid.cache import CacheManager
 from braid.engine.chunk import Chunk, build_batch
@@ -12,6 +15,14 @@ from braid.engine.sequence import Sequence
 from braid.sampling import Sample
 
 
+class _Flight(NamedTuple):
+    """A batch that is under way."""
+
+    chunks: list[Chunk]
+    began: float
+    result: Callable[[], list[Sample]]
+
+
 class Engine:
     def __init__(
         self,
@@ -20,13 +31,20 @@ class Engine:
         limits: Limits,
         drafter: Drafter | None = None,
         draft_length: DraftLength | None = None,
+        in_lockstep: bool = False,
     ) -> None:
-        self.executor, self.cache = executor, cache
+        """An engine in lockstep with others runs a batch in every step, if only an empty one."""
+        self.executor, self.cache, self.in_lockstep = executor, cache, in_lockstep
+        self._flights: deque[_Flight] = deque()
         self.drafter, self._draft_length = drafter or Drafter(), draft_length or DraftLength(0)
         self.scheduler = Scheduler(cache, limits, self._draft_length)
         self._num_prompt_tokens = self._num_generated_tokens = self._num_successes = 0
         self._num_drafting_steps = self._num_draft_tokens = 0
         self.accepted_by_position = [0] * self._draft_length.limit
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -35,7 +53,16 @@ class Engine:
         """Ends a sequence from outside, wherever it is. One that has ended already stays as it is."""
         if sequence.finish_reason is None:
             sequence.finish_reason = reason
-            self._retire(sequence)
+            if sequence not in self.scheduler.under_way:
+                self._retire(sequence)
+
+    def restart(self, sequences: list[Sequence]) -> None:
+        """After an interrupted step. Trusts nothing but these sequences' tokens."""
+        self._flights.clear()
+        self.scheduler.restart(sequences)
+
+    def reset_prefix_cache(self) -> None:
+        self.cache.evict_all()
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -43,13 +70,19 @@ class Engine:
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that have a new token or have failed."""
-        chunks = self.scheduler.schedule()
-        if not chunks:
-            return []
+        while len(self._flights) < self.scheduler.limits.num_batches:
+            if not (chunks := self.scheduler.schedule()) and not self.in_lockstep:
+                break
+            self._flights.append(self._launch(chunks))
+        return self._land(*self._flights.popleft()) if self._flights else []
+
+    def _launch(self, chunks: list[Chunk]) -> _Flight:
+        self.scheduler.under_way.update(chunk.sequence for chunk in chunks)
         if discards := self.cache.pools.discards:
             self.executor.discard(discards)
             discards.clear()
         began = time.perf_counter()
+        self.drafter.keep(self.cache.leases)
         self.drafter.propose(chunks)
         batch = build_batch(chunks, hidden_targets=self.drafter.hidden_targets(chunks))
         draws = [
@@ -57,17 +90,23 @@ class Engine:
             for chunk in chunks
             for position in range(chunk.first_logit, chunk.end)
         ]
-        samples = iter(self.executor.execute(batch, draws))
+        return _Flight(chunks, began, self.executor.submit(batch, draws))
+
+    def _land(self, chunks: list[Chunk], began: float, result: Callable[[], list[Sample]]) -> list[Sequence]:
+        samples, advanced = iter(result()), []
         num_drafts = sum(len(chunk.drafts) for chunk in chunks)
-        num_rows, seconds = len(batch.token_ids), time.perf_counter() - began
-        self._draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
+        num_rows, seconds = sum(chunk.end - chunk.start for chunk in chunks), time.perf_counter() - began
+        if chunks:
+            self._draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
         if num_rows > len(chunks) + num_drafts:
             self.scheduler.pacer.note_prefill(num_rows, seconds)
-        advanced = [
-            chunk.sequence
-            for chunk in chunks
-            if self._accept(chunk, [next(samples) for _ in range(chunk.first_logit, chunk.end)])
-        ]
+        for chunk in chunks:
+            self.scheduler.under_way.remove(chunk.sequence)
+            own = [next(samples) for _ in range(chunk.first_logit, chunk.end)]
+            if chunk.sequence.finish_reason is not None:  # from outside, while it was under way
+                chunk.drafts = []
+            elif self._accept(chunk, own):
+                advanced.append(chunk.sequence)
         self.drafter.observe(chunks)
         for chunk in chunks:
             self.cache.commit(chunk.lease, chunk.sequence.token_ids, chunk.end)
@@ -101,7 +140,7 @@ class Engine:
     def metrics(self) -> dict[str, float]:
         scheduler = self.scheduler
         return {
-            "num_requests_running": len(scheduler.running),
+            "num_requests_running": sum(not sequence.finish_reason for sequence in scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": min(self.cache.held_bytes / self.cache.budget, 1.0),
             "prompt_tokens": self._num_prompt_tokens,

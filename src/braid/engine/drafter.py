@@ -1,9 +1,15 @@
 """The interface of whatever guesses tokens. A wrong guess costs time, and never changes the output."""
 
+from collections.abc import Set
+
+from braid.cache import Lease
 from braid.engine.chunk import Chunk
 
 
 class Drafter:
+    def keep(self, leases: Set[Lease]) -> None:
+        """Comes first in a step. The sequences of any other leases have ended."""
+
     def propose(self, chunks: list[Chunk]) -> None:
         """Gives each chunk up to its `max_drafts` drafts."""
 

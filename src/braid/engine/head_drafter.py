@@ -5,6 +5,7 @@ so lazily: when it drafts, and before a page is complete and can be shared. Unti
 rows. While nothing is drafted, the head thus costs one pass for each page.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,7 +22,7 @@ _MIN_STRIPS = 256  # a vocabulary of this size is cheap enough whole
 
 
 def num_hidden_rows(limits: Limits, num_stages: int) -> int:
-    return limits.num_tokens + limits.num_sequences * (PAGE_TOKENS + num_stages)
+    return limits.num_batches * limits.num_tokens + limits.num_sequences * (PAGE_TOKENS + num_stages)
 
 
 @dataclass(slots=True)
@@ -43,8 +44,16 @@ class HeadDrafter(Drafter):
         self._trails: dict[Lease, _Trail] = {}
         self._free: list[int] = []
 
+    def keep(self, leases: Set[Lease]) -> None:
+        for ended in self._trails.keys() - leases:
+            self._free += self._trails.pop(ended).rows.values()
+        if not self._trails:  # also makes good whatever an interrupt has lost
+            self._free = list(reversed(range(self._num_rows)))
+        for lease in leases - self._trails.keys():
+            followed = [max(lease.num_committed, shift) for shift in self._shifts]
+            self._trails[lease] = _Trail(followed, np.zeros(self._num_strips, np.int32))
+
     def propose(self, chunks: list[Chunk]) -> None:
-        self._adopt(chunks)
         drafting, number = [chunk for chunk in chunks if chunk.max_drafts], 0
         strips = self._likely_strips(drafting)
         progress = {chunk.lease: list(self._trails[chunk.lease].followed) for chunk in drafting}
@@ -82,18 +91,6 @@ class HeadDrafter(Drafter):
             trail = self._trails[chunk.lease]
             needed = range(min(trail.followed) - len(self._shifts), chunk.end)
             self._free += [trail.rows.pop(position) for position in list(trail.rows) if position not in needed]
-
-    def _adopt(self, chunks: list[Chunk]) -> None:
-        """Every running sequence has a chunk in every step, so a lease with none has ended."""
-        trails = {chunk.lease: self._trails.pop(chunk.lease, None) for chunk in chunks}
-        self._free += [row for ended in self._trails.values() for row in ended.rows.values()]
-        if not any(trails.values()):  # also makes good whatever an interrupt has lost
-            self._free = list(reversed(range(self._num_rows)))
-        self._trails = {
-            lease: trail
-            or _Trail([max(lease.num_committed, shift) for shift in self._shifts], np.zeros(self._num_strips, np.int32))
-            for lease, trail in trails.items()
-        }
 
     def _row(self, chunk: Chunk, position: int) -> int:
         rows = self._trails[chunk.lease].rows

@@ -20,6 +20,7 @@ class Limits:
     num_tokens: int
     num_logit_rows: int  # each is as wide as the vocabulary
     seconds: float | None = None  # aimed at, when there are prompts to compute
+    num_batches: int = 1  # under way at once, one for each stage of a pipeline
 
 
 def _num_shared(sequence: Sequence, other: Sequence) -> int:
@@ -38,6 +39,7 @@ class Scheduler:
         self.pacer = Pacer(limits.seconds)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
+        self.under_way: set[Sequence] = set()  # of those. Their leases must stay as they are.
         self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -56,14 +58,19 @@ class Scheduler:
         num_tokens = self.pacer.max_rows(self.limits.num_tokens, len(self.running), is_streaming)
         num_logit_rows = self.limits.num_logit_rows
         preemptions_before = self.num_preemptions
-        while num_tokens and num_logit_rows:
-            if len(chunks) == len(self.running) and (self.num_preemptions > preemptions_before or not self._admit()):
-                break
-            sequence = self.running[len(chunks)]
+        num_wanting = min(len(self.running) + len(self.waiting), self.limits.num_sequences)
+        share = min(-(-num_wanting // self.limits.num_batches), num_tokens, num_logit_rows)
+        ready = [sequence for sequence in self.running if sequence not in self.under_way][:share]
+        while num_tokens and num_logit_rows and len(chunks) < share:
+            if len(chunks) == len(ready):
+                if self.num_preemptions > preemptions_before or not self._admit():
+                    break
+                ready.append(self.running[-1])
+            sequence = ready[len(chunks)]
             lease = sequence.lease
             assert lease is not None
             # A long prompt leaves one row for each sequence behind it, so that no running stream stalls.
-            num_behind = len(self.running) - len(chunks) - 1
+            num_behind = len(ready) - len(chunks) - 1
             start, first_logit = lease.num_committed, sequence.first_logit_position
             stop = min(
                 len(sequence.token_ids), start + num_tokens - num_behind, first_logit + num_logit_rows - num_behind
@@ -74,11 +81,14 @@ class Scheduler:
             if self.draft_length.limit and sequence.num_generated and start == len(sequence.token_ids) - 1:
                 # Sequences share the step's spare rows, and the last token of a reply needs no verifying.
                 room = min(min(num_tokens, num_logit_rows) // (num_behind + 1) - 1, sequence.max_length - stop - 1)
-                num_drafts = min(self.draft_length.choose(sequence, len(self.running)), room)
+                num_drafts = min(self.draft_length.choose(sequence, len(ready)), room)
             if not (num_drafts and self.cache.prepare(lease, stop, num_drafts)):
                 num_drafts = 0
                 if not self.cache.prepare(lease, stop):
-                    self._preempt(self.running[-1])
+                    if (youngest := self.running[-1]) in self.under_way:
+                        break
+                    self._preempt(youngest)
+                    ready = [each for each in ready if each is not youngest]
                     continue
             chunks.append(Chunk(sequence, lease, start, stop, first_logit, num_drafts))
             num_tokens -= stop - start + num_drafts
@@ -134,6 +144,6 @@ class Scheduler:
     def restart(self, sequences: list[Sequence]) -> None:
         """Rebuilds all state from nothing, with these sequences waiting."""
         self.cache.clear()
-        self.running, self.waiting = [], OrderedDict.fromkeys(sequences)
+        self.running, self.waiting, self.under_way = [], OrderedDict.fromkeys(sequences), set()
         for sequence in sequences:
             sequence.lease = None

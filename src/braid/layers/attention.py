@@ -8,8 +8,9 @@ from braid.batch import Batch
 from braid.checkpoint import Config, Weight, WeightStore
 from braid.checkpoint.formats import Floats
 from braid.errors import BraidError
-from braid.layers.parts import linear, norm, some_inputs, some_outputs
+from braid.layers.parts import linear, norm
 from braid.layers.rope import build_rope, rope_parameters
+from braid.layers.shares import Inputs, head_rows, needed_heads, some_outputs
 from braid.ops import KVState, Linear, Ops, Rope, State, Tensor
 from braid.parallel import RankLayout
 
@@ -50,7 +51,7 @@ class AttentionSpec:
         )
 
 
-def _cache_scales(weights: WeightStore, name: str, num_heads: int, own: range) -> Weight | None:
+def _cache_scales(weights: WeightStore, name: str, num_heads: int, own: list[int]) -> Weight | None:
     """They are read, and so checked, only for an FP8 cache."""
     if (stored := weights.take_numbers(name)) is None:
         return None
@@ -58,7 +59,7 @@ def _cache_scales(weights: WeightStore, name: str, num_heads: int, own: range) -
     def for_each_head(scales: Floats) -> Floats:
         if len(scales) not in (1, num_heads) or not (np.isfinite(scales) & (scales > 0)).all():
             raise BraidError(f"{weights.source}: {stored.name} must be one positive number, or one for each KV head")
-        return np.broadcast_to(scales, num_heads)[own.start : own.stop]
+        return np.broadcast_to(scales, num_heads)[own]
 
     return stored.map(for_each_head, (len(own),))
 
@@ -67,31 +68,29 @@ class Attention:
     def __init__(self, weights: WeightStore, config: Config, layout: RankLayout, spec: AttentionSpec) -> None:
         if spec.num_heads % spec.num_kv_heads:
             raise BraidError(f"{config.source}: {spec.num_heads} query heads cannot share {spec.num_kv_heads} KV heads")
-        hidden, heads = config.integer("hidden_size"), layout.share(spec.num_heads, "heads")
+        hidden, heads = config.integer("hidden_size"), layout.heads(spec.num_heads, "attention heads")
+        kv_heads = needed_heads([head * spec.num_kv_heads // spec.num_heads for head in heads])
 
-        def project(name: str, num_heads: int, width: int, scale: float = 1.0) -> Linear:
-            whole = linear(weights.scope(name), num_heads * width, spec.input_width or hidden, spec.qkv_bias, scale)
-            return some_outputs(whole, layout.share(num_heads, "heads", width))
+        def whole(name: str, num_outputs: int, scale: float = 1.0) -> Linear:
+            return linear(weights.scope(name), num_outputs, spec.input_width or hidden, spec.qkv_bias, scale)
 
-        self.spec = spec
+        self.spec, step = spec, 2 if spec.output_gate else 1
+        queries = whole("q_proj", spec.num_heads * step * spec.key_width)
         self.projections = [
-            project("q_proj", spec.num_heads, spec.key_width * (2 if spec.output_gate else 1)),
-            project("k_proj", spec.num_kv_heads, spec.key_width),
-            project("v_proj", spec.num_kv_heads, spec.value_width, spec.value_scale),
+            some_outputs(queries, head_rows([step * head + half for head in heads], spec.key_width))
+            for half in range(step)
         ]
-        if spec.output_gate:
-            both, rows = self.projections[0], np.arange(len(heads) * 2 * spec.key_width).reshape(len(heads), 2, -1)
-            query, gate = (some_outputs(both, rows[:, half].ravel()) for half in range(2))
-            self.projections = [query, gate, *self.projections[1:]]
-        self.o_proj = some_inputs(
-            linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias),
-            layout.share(spec.num_heads, "heads", spec.value_width),
+        for name, width, scale in (("k_proj", spec.key_width, 1.0), ("v_proj", spec.value_width, spec.value_scale)):
+            self.projections.append(
+                some_outputs(whole(name, spec.num_kv_heads * width, scale), head_rows(kv_heads, width))
+            )
+        self.o_proj = Inputs(
+            linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias), layout
         )
         if spec.qk_norm:
             self.q_norm = norm(weights.scope("q_norm"), config, spec.key_width)
             self.k_norm = norm(weights.scope("k_norm"), config, spec.key_width)
         self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
-        kv_heads = layout.share(spec.num_kv_heads, "heads")
         key_scales, value_scales = (
             _cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv"
         )
@@ -110,5 +109,4 @@ class Attention:
             q, k = ops.norm(q, self.q_norm), ops.norm(k, self.k_norm)
         q, k = ops.rope(q, self.spec.rope, batch), ops.rope(k, self.spec.rope, batch)
         y = ops.attention(q, k, v, self.state, batch, self.spec.scale, self.sinks)
-        (y,) = ops.linear(ops.sigmoid_gate(y, *gate) if gate else y, self.o_proj)
-        return ops.all_reduce(y)
+        return self.o_proj(ops, ops.sigmoid_gate(y, *gate) if gate else y)

@@ -10,7 +10,9 @@ from braid.errors import BraidError
 from braid.layers.feed_forward import MixtureOfExperts
 from braid.layers.parts import linear, norm
 from braid.layers.rope import context_length
-from braid.ops import Hidden, Linear, Norm, Ops, State, Tensor
+from braid.layers.shares import Embedding, Outputs
+from braid.ops import Hidden, Norm, Ops, State, Tensor
+from braid.parallel import RankLayout
 
 
 def layer_numbers(config: Config) -> range:
@@ -78,10 +80,13 @@ class DraftHead(Protocol):
 
 
 class Decoder:
+    """It describes all layers, and runs those of its stage. The last stage has the output head and the draft head."""
+
     def __init__(
         self,
         weights: WeightStore,
         config: Config,
+        layout: RankLayout,
         halves: Callable[[WeightStore, int], tuple[Mixer, FeedForward]],  # of the layer with these weights and number
         *,
         embedding_scale: float = 1.0,
@@ -92,7 +97,10 @@ class Decoder:
         self.vocab_size, self.context_length = config.integer("vocab_size"), context_length(config)
         self.embedding_scale = embedding_scale
         self.draft_head: DraftHead | None = None
-        self.embedding = weights.take("model.embed_tokens.weight", self.vocab_size, hidden)
+        self.own = layout.layers(len(layer_numbers(config)))
+        self.embedding = Embedding(
+            weights.take("model.embed_tokens.weight", self.vocab_size, hidden), layout, logit_scale
+        )
         self.layers = []
         for number in layer_numbers(config):
             scope = weights.scope(f"model.layers.{number}")
@@ -108,33 +116,52 @@ class Decoder:
                 )
             )
         self.norm = norm(weights.scope("model.norm"), config, hidden)
-        if config.flag("tie_word_embeddings", False) and "lm_head.weight" not in weights:
-            self.head = Linear(self.embedding, scale=logit_scale)
-        else:
-            self.head = linear(weights.scope("lm_head"), self.vocab_size, hidden, scale=logit_scale)
+        self.head: Outputs = self.embedding
+        if not config.flag("tie_word_embeddings", False) or "lm_head.weight" in weights:
+            self.head = Outputs(linear(weights.scope("lm_head"), self.vocab_size, hidden, scale=logit_scale), layout)
 
     @property
-    def all_layers(self) -> list[Layer]:
-        return self.layers + [stage.layer for stage in (self.draft_head.stages if self.draft_head else ())]
+    def draft_stages(self) -> Sequence[DraftStage]:
+        """Those that this rank runs."""
+        return self.draft_head.stages if self.draft_head and self.own.stop == len(self.layers) else ()
+
+    @property
+    def own_layers(self) -> list[Layer]:
+        return self.layers[self.own.start : self.own.stop] + [stage.layer for stage in self.draft_stages]
 
     @property
     def states(self) -> list[State]:
-        states = [state for layer in self.all_layers for state in layer.mixer.states]
-        return [*states, self.draft_head.hidden] if self.draft_head else states
+        states = [state for layer in self.own_layers for state in layer.mixer.states]
+        return [*states, self.draft_head.hidden] if self.draft_head and self.draft_stages else states
 
     @property
-    def mixtures(self) -> list[MixtureOfExperts]:
-        return [layer.mlp for layer in self.all_layers if isinstance(layer.mlp, MixtureOfExperts)]
+    def mixtures(self) -> dict[int, MixtureOfExperts]:
+        """Of all stages, by layer, without the draft head's."""
+        return {
+            number: layer.mlp for number, layer in enumerate(self.layers) if isinstance(layer.mlp, MixtureOfExperts)
+        }
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
-        """The logits of the batch's logit rows."""
-        head, x = self.draft_head, ops.embed(self.embedding, batch, self.embedding_scale)
-        taps = head.taps if head else ()
-        keeps_rows, streams = len(self.layers) in taps, {0: x}
-        for number, layer in enumerate(self.layers, 1):
-            x = layer(ops, x, batch, is_last=number == len(self.layers) and not keeps_rows)
-            streams |= {number: x} if number in taps else {}
+        """The logits of the batch's logit rows, on the last stage."""
+        head, own, depth = self.draft_head, self.own, len(self.layers)
+        taps = head.taps if head else []
+
+        def passed(boundary: int) -> list[int]:
+            """The layers whose inputs go from one stage to the next."""
+            return sorted({boundary, *(tap for tap in taps if tap < boundary)})
+
+        if own.start:
+            streams = {number: ops.receive(batch, self.embedding.width) for number in passed(own.start)}
+        else:
+            streams = {0: self.embedding.look_up(ops, batch, self.embedding_scale)}
+        x, keeps_rows = streams[own.start], depth in taps
+        for number in own:
+            x = self.layers[number](ops, x, batch, is_last=number + 1 == depth and not keeps_rows)
+            streams |= {number + 1: x} if number + 1 in (*taps, own.stop) else {}
+        if own.stop < depth:
+            for number in passed(own.stop):
+                ops.send(streams[number])
+            return x
         if head:
             ops.save_hidden(head.observe(ops, [streams[number] for number in taps]), head.hidden, batch)
-        (logits,) = ops.linear(ops.norm(ops.take_logit_rows(x, batch) if keeps_rows else x, self.norm), self.head)
-        return logits
+        return self.head(ops, ops.norm(ops.take_logit_rows(x, batch) if keeps_rows else x, self.norm))

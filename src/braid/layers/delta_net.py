@@ -1,16 +1,14 @@
 """Gated DeltaNet: a short convolution, then a matrix of associations that each token decays, corrects and reads."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
-from braid.layers.parts import linear, some_inputs, some_outputs
+from braid.layers.parts import linear
+from braid.layers.shares import Inputs, Rows, head_rows, needed_heads, some_outputs
 from braid.ops import Conv, DeltaRule, Linear, Norm, Ops, State, Tensor
 from braid.parallel import RankLayout
-
-Rows = NDArray[np.integer]
 
 
 def _parts(widths: list[int], num_groups: int = 1) -> list[Rows]:
@@ -46,10 +44,10 @@ class DeltaNet:
             raise BraidError(f"{config.source}: {value_heads} value heads cannot share {key_heads} key heads")
         config.choice("hidden_act", ("silu",), "silu")  # the convolution's too
         tiled = config.flag("linear_tiled_value_heads", False)
-        if tiled and layout.tensor_size > 1:
-            raise BraidError(f"{config.source}: tiled value heads cannot be divided among ranks")
+        values = layout.heads(value_heads, "DeltaNet value heads")
+        keys = needed_heads([head % key_heads if tiled else head * key_heads // value_heads for head in values], tiled)
         widths = [key_heads * key_width] * 2 + [value_heads * value_width] * 2 + [value_heads] * 2
-        own = [layout.share(key_heads, "DeltaNet key heads", width // key_heads) for width in widths]
+        own = [head_rows(keys, key_width)] * 2 + [head_rows(values, value_width)] * 2 + [head_rows(values, 1)] * 2
 
         self.projections = [
             some_outputs(layer, rows[mine])
@@ -58,15 +56,15 @@ class DeltaNet:
         taps = weights.take("conv1d.weight", sum(widths[:3]), 1, num_taps)
         self.convs = [Conv(taps.reorder(rows[mine])) for rows, mine in zip(_parts(widths[:3]), own[:3], strict=True)]
         self.rule = DeltaRule(
-            num_key_heads=key_heads // layout.tensor_size,
+            num_key_heads=len(keys),
             key_width=key_width,
             value_width=value_width,
-            rates=weights.take("A_log", value_heads).map(np.exp).slice_columns(own[5]),
-            rate_biases=weights.take("dt_bias", value_heads).slice_columns(own[5]),
+            rates=weights.take("A_log", value_heads).map(np.exp).slice_columns(values),
+            rate_biases=weights.take("dt_bias", value_heads).slice_columns(values),
             tiled=tiled,
         )
         self.norm = Norm(weights.take("norm.weight", value_width), config.number("rms_norm_eps", 1e-6, low=0))
-        self.out_proj = some_inputs(linear(weights.scope("out_proj"), hidden, widths[2]), own[2])
+        self.out_proj = Inputs(linear(weights.scope("out_proj"), hidden, widths[2]), layout)
         self.states: list[State] = [*self.convs, self.rule]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
@@ -74,5 +72,4 @@ class DeltaNet:
         q, k, v = (ops.causal_conv(each, conv, batch) for each, conv in zip(qkv, self.convs, strict=True))
         y = ops.delta_rule(q, k, v, a, b, self.rule, batch)
         y = ops.silu_gate(ops.norm(y, self.norm), z)
-        (y,) = ops.linear(ops.take_logit_rows(y, batch) if is_last else y, self.out_proj)
-        return ops.all_reduce(y)
+        return self.out_proj(ops, ops.take_logit_rows(y, batch) if is_last else y)

@@ -1,12 +1,14 @@
 """The second half of a layer: one gated MLP, or a mixture of them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from braid.checkpoint import Config, WeightStore
+from braid.checkpoint import Config, Weight, WeightStore
 from braid.errors import BraidError
-from braid.layers.parts import linear, some_inputs, some_outputs
-from braid.ops import Activation, Linear, Mlp, Ops, Router, Tensor
-from braid.parallel import RankLayout
+from braid.layers.parts import linear
+from braid.layers.shares import Inputs, can_cut, some_inputs, some_outputs, total
+from braid.ops import Activation, Experts, Linear, Mlp, Ops, Router, Tensor
+from braid.parallel import LayoutError, Placement, RankLayout
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -22,10 +24,19 @@ def _mlp(weights: WeightStore, hidden: int, width: int, bias: bool = False) -> M
     return Mlp(gate, up, linear(weights.scope("down_proj"), hidden, width, bias))
 
 
-def _share(mlp: Mlp, config: Config, layout: RankLayout) -> Mlp:
-    rows = layout.share(mlp.gate.weight.num_rows, "MLP rows")
-    activation = _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
-    return Mlp(some_outputs(mlp.gate, rows), some_outputs(mlp.up, rows), some_inputs(mlp.down, rows), activation)
+def _activation(config: Config) -> Activation:
+    return _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
+
+
+def _share(mlp: Mlp, layout: RankLayout) -> Mlp | None:
+    """None if it would cut a quantized block."""
+    if layout.tensor_size == 1:
+        return mlp
+    parts = layout.parts(mlp.gate.weight.num_rows)
+    if not can_cut(mlp.down, parts):
+        return None
+    rows = parts[layout.tensor_rank]
+    return Mlp(some_outputs(mlp.gate, rows), some_outputs(mlp.up, rows), some_inputs(mlp.down, rows), mlp.activation)
 
 
 def _experts(weights: WeightStore, count: int, hidden: int, width: int) -> Iterator[Mlp]:
@@ -48,13 +59,24 @@ def _experts(weights: WeightStore, count: int, hidden: int, width: int) -> Itera
 class DenseMlp:
     def __init__(self, weights: WeightStore, config: Config, layout: RankLayout) -> None:
         hidden, width = config.integer("hidden_size"), config.integer("intermediate_size")
-        self.mlp = _share(_mlp(weights, hidden, width, config.flag("mlp_bias", False)), config, layout)
+        whole = replace(_mlp(weights, hidden, width, config.flag("mlp_bias", False)), activation=_activation(config))
+        self.layout, self.mlp = layout, _share(whole, layout)
+        if self.mlp is None:
+            if whole.activation != "silu":
+                raise LayoutError(f"{whole.down.weight.name} cannot be cut inside a {whole.down.weight.format} block")
+            parts = layout.parts(width)
+            self.widening = [some_outputs(layer, parts[layout.tensor_rank]) for layer in (whole.up, whole.gate)]
+            self.down = Inputs(whole.down, layout, parts)
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return ops.all_reduce(ops.gated_mlp(x, self.mlp))
+        if self.mlp is None:
+            return self.down(ops, ops.silu_gate(*ops.linear(x, *self.widening)))
+        return total(ops, ops.gated_mlp(x, self.mlp), self.layout)
 
 
 class MixtureOfExperts:
+    """Each rank has a slice of every expert, or some whole ones if the layout says so or slices would cut blocks."""
+
     def __init__(
         self, weights: WeightStore, config: Config, layout: RankLayout, count: int, width: int, router: Router
     ) -> None:
@@ -69,15 +91,31 @@ class MixtureOfExperts:
                 f"from {router.top_groups} of {router.num_groups} groups"
             )
         hidden = config.integer("hidden_size")
-        self.router = router
+        self.router, self.layout, self.count = router, layout, count
         self.gates = [linear(weights.scope("gate"), count, hidden)]
         experts = list(_experts(weights.scope("experts"), count, hidden, width))
         if shared_width := config.integer("shared_expert_intermediate_size", 0, low=0):
             self.gates.append(linear(weights.scope("shared_expert_gate"), 1, hidden))
             experts.append(_mlp(weights.scope("shared_expert"), hidden, shared_width))
-        self.experts = [_share(mlp, config, layout) for mlp in experts]
-        self.routed_weights = [layer.weight for mlp in self.experts[:count] for layer in (mlp.gate, mlp.up, mlp.down)]
+        activation = _activation(config)
+        self._whole = [Mlp(mlp.gate, mlp.up, mlp.down, activation) for mlp in experts]
+        shares = [] if layout.whole_experts else [_share(mlp, layout) for mlp in self._whole]
+        self.placement = None if shares and all(shares) else Placement(count, layout)
+        self.experts = Experts(self.placed(self.placement) if self.placement else [mlp for mlp in shares if mlp])
+
+    def placed(self, placement: Placement) -> list[Mlp]:
+        return [self._whole[expert] for expert in placement.own_experts] + self._whole[self.count :]
+
+    @property
+    def routed_weights(self) -> list[Weight]:
+        """All that this rank may come to hold."""
+        mlps = self._whole if self.placement else self.experts.mlps
+        return [layer.weight for mlp in mlps[: self.count] for layer in (mlp.gate, mlp.up, mlp.down)]
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         logits, *shared_logit = ops.linear(x, *self.gates)
-        return ops.all_reduce(ops.experts(x, ops.route(logits, self.router, *shared_logit), self.experts))
+        routing = ops.route(logits, self.router, *shared_logit)
+        if self.placement is None:
+            return total(ops, ops.experts(x, routing, self.experts), self.layout)
+        results = ops.experts(*ops.dispatch(x, routing, self.placement), self.experts)
+        return ops.combine(results, routing, self.placement)

@@ -21,7 +21,7 @@ class MtpHead:
     def __init__(self, target: Decoder, layers: Sequence[MtpLayer], after_norm: bool) -> None:
         """Layer k reads the hidden state k + 1 positions back, taken before or after the model's final norm."""
         self.target, self.after_norm = target, after_norm
-        self.hidden = Hidden(target.embedding.num_columns, len(layers))
+        self.hidden = Hidden(target.embedding.width, len(layers))
         self.taps = [len(target.layers)]
         self.stages = [_Stage(self, weights, shift) for shift, weights in enumerate(layers, 1)]
 
@@ -35,10 +35,10 @@ class _Stage:
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
         head, weights = self.head, self.weights
-        embedding = ops.norm(ops.embed(head.target.embedding, batch, 1.0), weights.embedding_norm)
+        embedding = ops.norm(head.target.embedding.look_up(ops, batch), weights.embedding_norm)
         hidden = ops.norm(ops.load_hidden(head.hidden, batch, self.shift), weights.hidden_norm)
         (x,) = ops.linear(ops.concat(embedding, hidden), weights.projection)
         x = self.layer(ops, x, batch, is_last=True)
         normed = ops.norm(x, weights.final_norm)
         ops.save_hidden(normed if head.after_norm else x, head.hidden, batch)
-        return ops.draft_logits(normed, head.target.head, batch)
+        return head.target.head.draft_logits(ops, normed, batch)

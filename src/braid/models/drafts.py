@@ -62,6 +62,7 @@ def add_draft_head(
     """Returns the config with its method settled, and the head's weights if they are not among the model's."""
     if config.num_speculative_tokens == 0 or config.method == "ngram":
         return config, None
+    layout = layout.within_stage()  # so that each replica drafts as much as it likes
     if config.model and config.method != "mtp":
         path = locate(config.model, config.revision)
         folder, named = (path, None) if path.is_dir() else (path.parent, path)

@@ -16,6 +16,7 @@ from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, Layer
 from braid.layers.feed_forward import DenseMlp
 from braid.layers.parts import linear, norm
+from braid.layers.shares import Embedding, Outputs
 from braid.ops import Hidden, Ops, Tensor
 from braid.parallel import RankLayout
 
@@ -42,7 +43,7 @@ class Eagle3:
         is_nested = "transformer_layer_config" in outer
         config = outer.section("transformer_layer_config") if is_nested else outer
         options = outer.with_defaults(**outer.section("eagle_config").values)
-        hidden, depth, tapped = config.integer("hidden_size"), len(target.layers), target.embedding.num_columns
+        hidden, depth, tapped = config.integer("hidden_size"), len(target.layers), target.embedding.width
         taps = options.with_defaults(**{_TAPS: [2, depth // 2, depth - 3]}).items(_TAPS, int) or [-1]
         self.taps = [check.integer(f"{outer.source}: each of {_TAPS}", tap, 0, depth) for tap in taps]
         self.hidden, self.stages, self.vocab_size = Hidden(hidden, 1), [self], target.vocab_size
@@ -62,7 +63,9 @@ class Eagle3:
         self.fc = linear(weights.scope("fc"), hidden, len(taps) * tapped, bias="fc.bias" in weights)
         has_embedding = weights.has_module("embed_tokens") or hidden != tapped
         self.embedding = (
-            weights.take("embed_tokens.weight", self.vocab_size, hidden) if has_embedding else target.embedding
+            Embedding(weights.take("embed_tokens.weight", self.vocab_size, hidden), layout)
+            if has_embedding
+            else target.embedding
         )
 
         block = weights.scope("midlayer" if weights.has_module("midlayer.hidden_norm") else "layers.0")
@@ -75,7 +78,7 @@ class Eagle3:
         count = options.integer("draft_vocab_size", self.vocab_size)
         self.tokens = _target_tokens(weights, count, self.vocab_size)
         has_head = weights.has_module("lm_head") or (count, hidden) != (self.vocab_size, tapped)
-        self.head = linear(weights.scope("lm_head"), count, hidden) if has_head else target.head
+        self.head = Outputs(linear(weights.scope("lm_head"), count, hidden), layout) if has_head else target.head
 
     def observe(self, ops: Ops[Tensor], streams: list[Tensor]) -> Tensor:
         x = ops.concat(*map(ops.norm, streams, self.part_norms) if self.part_norms else streams)
@@ -84,12 +87,12 @@ class Eagle3:
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
         layer, hidden = self.layer, ops.load_hidden(self.hidden, batch, self.shift)
         normed = ops.norm(hidden, self.hidden_norm)
-        both = ops.concat(ops.norm(ops.embed(self.embedding, batch, 1.0), layer.input_norm), normed)
+        both = ops.concat(ops.norm(self.embedding.look_up(ops, batch), layer.input_norm), normed)
         x = ops.take_logit_rows(normed if self.norm_before_residual else hidden, batch)
         x = ops.add(x, layer.mixer(ops, both, batch, is_last=True), 1.0)
         x = ops.add(x, layer.mlp(ops, ops.norm(x, layer.mlp_norm)), 1.0)
         normed = ops.norm(x, self.norm)
         ops.save_hidden(normed if self.norm_output else x, self.hidden, batch)
         if self.tokens is None:
-            return ops.draft_logits(normed, self.head, batch)
-        return ops.spread(ops.linear(normed, self.head)[0], self.tokens, self.vocab_size)
+            return self.head.draft_logits(ops, normed, batch)
+        return ops.spread(self.head(ops, normed), self.tokens, self.vocab_size)

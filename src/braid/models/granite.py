@@ -25,6 +25,7 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
     return Decoder(
         weights,
         config,
+        layout,
         halves,
         embedding_scale=config.number("embedding_multiplier", 1.0),
         residual_scale=config.number("residual_multiplier", 1.0),

@@ -13,4 +13,4 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
     def halves(layer: WeightStore, _: int) -> tuple[Mixer, FeedForward]:
         return Attention(layer.scope("self_attn"), config, layout, spec), DenseMlp(layer.scope("mlp"), config, layout)
 
-    return Decoder(weights, config, halves)
+    return Decoder(weights, config, layout, halves)

@@ -85,7 +85,7 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
         attention = Attention(layer.scope("self_attn"), config, layout, specs[is_window[number]])
         return attention, (_mixture if is_sparse[number] else DenseMlp)(layer.scope("mlp"), config, layout)
 
-    return Decoder(weights, config, halves)
+    return Decoder(weights, config, layout, halves)
 
 
 def build_mtp(weights: WeightStore, config: Config, layout: RankLayout) -> list[MtpLayer]:

@@ -55,4 +55,4 @@ def _build(
         mlp = (mixture if number in sparse else DenseMlp)(layer.scope("mlp"), config, layout)
         return Attention(layer.scope("self_attn"), config, layout, specs[number]), mlp
 
-    return Decoder(weights, config, halves)
+    return Decoder(weights, config, layout, halves)

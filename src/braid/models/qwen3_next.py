@@ -39,7 +39,7 @@ def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
             return Attention(layer.scope("self_attn"), config, layout, spec), mlp
         return DeltaNet(layer.scope("linear_attn"), config, layout), mlp
 
-    return Decoder(weights, config, halves)
+    return Decoder(weights, config, layout, halves)
 
 
 def build_mtp(weights: WeightStore, config: Config, layout: RankLayout) -> list[MtpLayer]:

@@ -1,5 +1,6 @@
-"""How a model is divided among ranks."""
+"""How a model is divided among ranks, and how they are started and driven."""
 
-from braid.parallel.layout import RankLayout
+from braid.parallel.layout import LayoutError, RankLayout
+from braid.parallel.placement import Placement
 
-__all__ = ["RankLayout"]
+__all__ = ["LayoutError", "Placement", "RankLayout"]

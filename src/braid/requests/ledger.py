@@ -1,12 +1,13 @@
 """An engine with the requests that are in it. For one thread at a time."""
 
 from braid.engine import Engine, Sequence
+from braid.engine.replicas import Replicas
 from braid.outputs import Metric
 from braid.requests.request import Choice, Request
 
 
 class Ledger:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | Replicas) -> None:
         self.engine = engine
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones, oldest first
 
@@ -25,7 +26,7 @@ class Ledger:
             self._read(self.engine.step())
         except BaseException:
             # Ctrl-C can land between any two lines of bookkeeping, so trust only the tokens.
-            self.engine.scheduler.restart([each for each in self._choices if not each.finish_reason])
+            self.engine.restart([each for each in self._choices if not each.finish_reason])
             self._read(list(self._choices))
             raise
 

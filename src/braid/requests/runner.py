@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
-from braid.errors import BraidError
+from braid.errors import BraidError, EngineError
 from braid.outputs import Metric, RequestOutput
 from braid.requests.ledger import Ledger
 from braid.requests.request import Request
@@ -16,10 +16,6 @@ from braid.requests.request import Request
 logger = logging.getLogger("braid")
 
 Report = tuple[int, RequestOutput]  # with the request's place among those that were submitted together
-
-
-class EngineError(RuntimeError):
-    """A request has ended through no fault of its own."""
 
 
 class Subscription:
@@ -69,7 +65,7 @@ class Runner:
 
     def reset_prefix_cache(self) -> None:
         """Takes effect before any later request."""
-        self._commands.put(lambda ledger: ledger.engine.cache.evict_all())
+        self._commands.put(lambda ledger: ledger.engine.reset_prefix_cache())
 
     def close(self) -> None:
         """Requests that are still running fail."""
@@ -85,6 +81,9 @@ class Runner:
                 self._publish(ledger)  # the gauges count what has just arrived
                 try:
                     ledger.step()
+                except EngineError as error:  # its ranks are gone
+                    logger.error("%s", error)
+                    self._fail(ledger, str(error))
                 except Exception:
                     logger.exception("a step failed; its requests end with an error")
                     self._fail(ledger, "the engine failed in a step; the server's log has the cause")
@@ -100,7 +99,7 @@ class Runner:
     def _obey(self, ledger: Ledger) -> bool:
         """Waits while there is nothing to do. False when it is time to stop."""
         is_first = True
-        while (is_first and not self._open) or not self._commands.empty():
+        while (is_first and not self._open and not ledger.engine.has_work) or not self._commands.empty():
             if (command := self._commands.get()) is None:
                 return False
             command(ledger)

@@ -87,5 +87,5 @@ def serve(settings: Settings, load: Callable[[], Service]) -> None:
     finally:
         server.should_exit = True
         if service:
-            service.runner.close()  # what is still running gets an error
+            service.close()  # what is still running gets an error
         thread.join(2)

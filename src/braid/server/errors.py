@@ -9,8 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from braid.errors import BraidError, ContextLengthError
-from braid.requests.runner import EngineError
+from braid.errors import BraidError, ContextLengthError, EngineError
 
 logger = logging.getLogger("braid")
 

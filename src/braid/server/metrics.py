@@ -12,6 +12,7 @@ _GAUGES = {
     "num_requests_running": "Sequences in the running batch.",
     "num_requests_waiting": "Sequences that wait for a place in it.",
     "kv_cache_usage_perc": "The share of the cache that running sequences hold, from 0 to 1.",
+    "expert_imbalance": "Within the window, the busiest rank's expert tokens over the mean.",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens of the prompts that have been answered.",
@@ -24,6 +25,9 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens": "Drafted tokens.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
     "spec_decode_num_accepted_tokens_per_pos": "The same, by position in the draft.",
+    "expert_tokens": "Tokens that chose an expert.",
+    "expert_rank_tokens": "Tokens that a rank's experts computed.",
+    "expert_moves": "Slots that were given another expert.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",

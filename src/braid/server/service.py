@@ -103,8 +103,17 @@ class Service:
         self._helpers = ThreadPoolExecutor(4, "braid-prompts")
 
     @property
-    def is_alive(self) -> bool:
-        return self.runner.is_alive
+    def failure(self) -> str:
+        """Why the engine has stopped, if it has."""
+        if (ranks := self._llm._ranks) and ranks.failure:
+            return str(ranks.failure)
+        return "" if self.runner.is_alive else "the engine has stopped"
+
+    def close(self) -> None:
+        self._llm.close()
+
+    def expert_load(self) -> dict[str, Any]:
+        return self._llm.get_expert_load()
 
     def name(self, asked: str | None) -> str:
         if asked and asked not in self.names:

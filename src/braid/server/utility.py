@@ -1,5 +1,6 @@
 """The routes that generate nothing."""
 
+import asyncio
 from importlib.metadata import version
 
 from fastapi import APIRouter
@@ -48,7 +49,12 @@ async def get_version() -> Response:
 
 @router.get("/metrics")
 async def metrics(service: Served) -> Response:
-    return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/expert_load")
+async def expert_load(service: Served) -> Response:
+    return json_response(await service.offload(service.expert_load))
 
 
 @router.get("/v1/models")

@@ -33,8 +33,8 @@ Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
 
 async def _service(request: Request) -> Service:
     service: Service | None = request.app.state.service
-    if service is None or not service.is_alive:
-        raise ApiError.unavailable("the engine has stopped" if service else "the model is loading")
+    if service is None or service.failure:
+        raise ApiError.unavailable(service.failure if service else "the model is loading")
     return service
 
 

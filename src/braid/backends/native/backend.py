@@ -10,14 +10,15 @@ from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
+from braid.backends.native.replay import Pass
 from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
-from braid.ops import Forward, State
+from braid.ops import Collectives, Experts, Forward, Mlp, State
 from braid.sampling import Draw, Logprobs, Sample
 
 
 class NativeBackend:
-    def __init__(self, num_threads: int, cache: CacheSpec) -> None:
+    def __init__(self, num_threads: int, cache: CacheSpec, peers: Collectives[Any] | None = None) -> None:
         instruction_set, self._kernels = load_kernels()
         assert self._kernels.PAGE_TOKENS == PAGE_TOKENS and self._kernels.STRIP_TOKENS == STRIP_TOKENS
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
@@ -25,17 +26,18 @@ class NativeBackend:
         self._workspace = self._kernels.Workspace(num_threads, placement.cpus)
         self._parameters = Parameters(self._kernels, num_threads, placement.nodes)
         self._cache = Cache(self._kernels, cache)
-        self._programs: list[tuple[Any, list[str]]] = []  # with the names of their ops
+        self._peers, self._passes = peers, list[Pass]()
 
     def weight_bytes(self, weight: Weight) -> int:
         self._parameters.check_format(weight)
         return weight.num_bytes
 
-    def keep_mapped(self, weights: Sequence[Weight]) -> int:
-        viewable = [weight for weight in weights if weight.view]
-        self._parameters.mapped.update(viewable)
-        # Zeros and block scales are unpacked into memory, and take up to a sixteenth.
-        return sum(weight.num_bytes - weight.num_bytes // 16 * bool(weight.format.scale) for weight in viewable)
+    def mappable_bytes(self, weight: Weight) -> int:
+        """Zeros and block scales are unpacked into memory, and take up to a sixteenth."""
+        return weight.num_bytes - weight.num_bytes // 16 * bool(weight.format.scale) if weight.view else 0
+
+    def keep_mapped(self, weights: Sequence[Weight]) -> None:
+        self._parameters.mapped.update(weights)
 
     def unit_bytes(self, state: State) -> int:
         return int(self._cache.shape_of(state).num_bytes())
@@ -44,27 +46,30 @@ class NativeBackend:
         self._cache.allocate(states, counts)
 
     def discard(self, kind: Unit, unit: int) -> None:
-        self._cache.pools[kind].discard(unit)
+        if kind in self._cache.pools:  # a stage may have no layer of this kind
+            self._cache.pools[kind].discard(unit)
 
     def compile(self, forward: Forward[Any]) -> Callable[[Batch], Any]:
-        recorder = Recorder(self._kernels, self._parameters, self._cache)
-        program, result = recorder.finish(forward(recorder, Batch.empty()))
+        recorder = Recorder(self._kernels, self._parameters, self._cache, self._peers)
+        result = forward(recorder, Batch.empty())
+        self._passes.append(Pass(self._kernels, self._workspace, recorder.calls, result))
+        recorder.calls.clear()  # or they would keep experts that have been replaced
         self._parameters.read_weights()
-        names = ["draft head"] * len(recorder.op_names) if self._programs else [*recorder.op_names[:-1], "output head"]
-        self._programs.append((program, names))
-        workspace = self._workspace
+        return self._passes[-1]
 
-        def replay(batch: Batch) -> Any:
-            program.replay(workspace, batch)
-            return result
-
-        return replay
+    def replace_experts(self, experts: Experts, mlps: Sequence[Mlp]) -> None:
+        for gone in set(experts.mlps) - set(mlps):
+            self._parameters.forget(gone)
+        experts.mlps = mlps
+        self._passes[0].replace_parameters(experts, [self._parameters.mlp(mlp) for mlp in mlps])
+        self._parameters.read_weights()
 
     def take_profile(self) -> dict[str, NDArray[np.float64]]:
         """[seconds, bytes, operations] of each kind of op since the last call. The first call starts the counting."""
         totals: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
-        for program, names in self._programs:
-            for name, figures in zip(names, program.take_profile(), strict=False):
+        for number, each in enumerate(self._passes):
+            names = ["draft head"] * len(each.names) if number else [*each.names[:-1], "output head"]
+            for name, figures in zip(names, each.take_profile(), strict=False):
                 totals[name] += figures
         return totals
 

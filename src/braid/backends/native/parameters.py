@@ -75,6 +75,11 @@ class Parameters:
         layers = map(self.linear, (mlp.gate, mlp.up, mlp.down))
         return self._kernels.Mlp(*layers, self._kernels.Activation[mlp.activation])
 
+    def forget(self, mlp: Mlp) -> None:
+        """Its memory is free once no op uses it."""
+        for layer in (mlp.gate, mlp.up, mlp.down):
+            del self._matrices[layer.weight]
+
     def router(self, router: Router) -> Any:
         choice = (router.top_k, router.renormalize, router.sigmoid, self.vector(router.bias))
         return self._kernels.Router(*choice, router.num_groups, router.top_groups, router.scale)

@@ -1,8 +1,6 @@
-"""`Ops` that compute nothing: they write a forward pass down, and plan its buffers."""
+"""`Ops` that compute nothing: they write a forward pass down."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,58 +8,39 @@ from numpy.typing import NDArray
 
 from braid.backends.native.cache import Cache
 from braid.backends.native.parameters import Parameters
+from braid.backends.native.replay import Call, Value
 from braid.batch import Batch
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, Hidden, KVState, Linear, Mlp, Norm, Rope, Router
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor of the recorded pass. Its row count is known only at replay."""
-
-    width: int
+from braid.ops import Collectives, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router
+from braid.parallel import Placement
 
 
 class Recorder:
-    def __init__(self, kernels: Any, parameters: Parameters, cache: Cache) -> None:
+    def __init__(self, kernels: Any, parameters: Parameters, cache: Cache, peers: Collectives[Any] | None) -> None:
         self._kernels, self._parameters, self._cache = kernels, parameters, cache
-        self._calls: list[tuple[str, tuple[Any, ...]]] = []  # functions of csrc/kernels/ops.h, with their arguments
+        self._peers: Any = peers
+        self.calls: list[Call] = []
         self._angles: dict[Rope, Value] = {}
 
-    def _record(self, kernel: str, *arguments: Any, width: int) -> Value:
-        out = Value(width)
-        self._calls.append((kernel, (*arguments, out)))
+    def _record(self, kernel: str, *arguments: Any, width: int, key: object = None) -> Value:
+        self.calls.append(Call(kernel, (*arguments, out := Value(width)), key))
         return out
 
-    @property
-    def op_names(self) -> list[str]:
-        return [kernel for kernel, _ in self._calls]
+    def _collective(self, function: Callable[..., Any], inputs: tuple[Value, ...], *widths: int) -> tuple[Value, ...]:
+        """function(batch, *inputs) gives a tensor of each width. All are PyTorch's."""
+        import torch
 
-    def finish(self, result: Value) -> tuple[Any, Any]:
-        """The program and the buffer of its result. A buffer passes to a later value of its width once it is dead."""
-        uses = [[each for argument in arguments for each in _values(argument)] for _, arguments in self._calls]
-        last_use = {value: index for index, values in enumerate(uses) for value in values} | {result: len(uses)}
-        buffers: dict[Value, Any] = {}
-        spare: dict[int, list[Any]] = defaultdict(list)
+        def run(sources: list[Any], targets: list[Any], batch: Batch) -> None:
+            results = function(batch, *(torch.from_numpy(source.read()) for source in sources))
+            for target, result in zip(targets, results if len(targets) > 1 else [results], strict=False):
+                target.write(result.numpy())
 
-        def bind(argument: Any) -> Any:
-            if isinstance(argument, Value):
-                if argument not in buffers:
-                    free = spare[argument.width]
-                    buffers[argument] = free.pop() if free else self._kernels.Tensor(argument.width)
-                return buffers[argument]
-            return [bind(value) for value in _values(argument)] or argument
+        self.calls.append(Call(run, (inputs, outs := tuple(map(Value, widths)))))
+        return outs
 
-        ops = []
-        for index, (kernel, arguments) in enumerate(self._calls):
-            ops.append(getattr(self._kernels, kernel)(*map(bind, arguments)))
-            for value in dict.fromkeys(uses[index]):
-                if last_use[value] == index:
-                    spare[value.width].append(buffers[value])
-        return self._kernels.Program(ops), buffers[result]
-
-    def embed(self, table: Weight, batch: Batch, scale: float) -> Value:
-        return self._record("embed", self._parameters.matrix(table), scale, width=table.num_columns)
+    def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Value:
+        first = -1 if first_token is None else first_token
+        return self._record("embed", self._parameters.matrix(table), scale, first, width=table.num_columns)
 
     def take_logit_rows(self, x: Value, batch: Batch) -> Value:
         return self._record("take_logit_rows", x, width=x.width)
@@ -88,11 +67,11 @@ class Recorder:
         if len(layers) > 1 and any(layer.weight.groups() is not None for layer in layers):
             return [self.linear(x, layer)[0] for layer in layers]  # each takes the input in its own order
         outs = tuple(Value(layer.weight.num_rows) for layer in layers)
-        self._calls.append(("linear", (x, [self._parameters.linear(layer) for layer in layers], outs)))
+        self.calls.append(Call("linear", (x, [self._parameters.linear(layer) for layer in layers], outs)))
         return outs
 
-    def draft_logits(self, x: Value, head: Linear, batch: Batch) -> Value:
-        return self._record("draft_logits", x, self._parameters.linear(head), width=head.weight.num_rows)
+    def draft_logits(self, x: Value, head: Linear, batch: Batch, first_token: int = 0) -> Value:
+        return self._record("draft_logits", x, self._parameters.linear(head), first_token, width=head.weight.num_rows)
 
     def gated_mlp(self, x: Value, mlp: Mlp) -> Value:
         return self._record("gated_mlp", x, self._parameters.mlp(mlp), width=x.width)
@@ -121,7 +100,7 @@ class Recorder:
         return self._record("delta_rule", q, k, v, a, b, *self._cache.places[rule], *rates, rule.tiled, width=v.width)
 
     def save_hidden(self, x: Value, state: Hidden, batch: Batch) -> None:
-        self._calls.append(("save_hidden", (x, *self._cache.places[state])))
+        self.calls.append(Call("save_hidden", (x, *self._cache.places[state])))
 
     def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Value:
         return self._record("load_hidden", *self._cache.places[state], shift, width=state.width)
@@ -130,13 +109,29 @@ class Recorder:
         width = 2 * (router.top_k + (shared_logit is not None))
         return self._record("route", logits, self._parameters.router(router), shared_logit, width=width)
 
-    def experts(self, x: Value, routing: Value, experts: Sequence[Mlp]) -> Value:
-        return self._record("experts", x, routing, [self._parameters.mlp(mlp) for mlp in experts], width=x.width)
+    def experts(self, x: Value, routing: Value, experts: Experts) -> Value:
+        mlps = [self._parameters.mlp(mlp) for mlp in experts.mlps]
+        return self._record("experts", x, routing, mlps, width=x.width, key=experts)
 
     def all_reduce(self, x: Value) -> Value:
-        return x
+        return self._collective(lambda _, x: self._peers.all_reduce(x), (x,), x.width)[0]
 
+    def all_gather(self, x: Value, widths: Sequence[int]) -> Value:
+        return self._collective(lambda _, x: self._peers.all_gather(x, widths), (x,), sum(widths))[0]
 
-def _values(argument: Any) -> tuple[Value, ...]:
-    """Several values are passed as a tuple; lists hold parameters."""
-    return (argument,) if isinstance(argument, Value) else argument if isinstance(argument, tuple) else ()
+    def send(self, x: Value) -> None:
+        self._collective(lambda _, x: self._peers.send(x), (x,))
+
+    def receive(self, batch: Batch, width: int) -> Value:
+        return self._collective(lambda batch: self._peers.receive(batch, width), (), width)[0]
+
+    def dispatch(self, x: Value, routing: Value, placement: Placement) -> tuple[Value, Value]:
+        rows, choices = self._collective(
+            lambda _, *both: self._peers.dispatch(*both, placement), (x, routing), x.width, 2
+        )
+        return rows, choices
+
+    def combine(self, results: Value, routing: Value, placement: Placement) -> Value:
+        return self._collective(
+            lambda _, *both: self._peers.combine(*both, placement), (results, routing), results.width
+        )[0]

@@ -10,7 +10,7 @@ from braid.backends.reference.sample import sample_row
 from braid.batch import PAGE_TOKENS, Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
-from braid.ops import Conv, Forward, Hidden, KVState, State
+from braid.ops import Collectives, Conv, Experts, Forward, Hidden, KVState, Mlp, State
 from braid.sampling import Draw, Sample
 
 
@@ -26,20 +26,25 @@ def _unit_shape(state: State, max_drafts: int) -> tuple[int, ...]:
 
 
 class ReferenceBackend:
-    def __init__(self, device: str, num_threads: int, cache: CacheSpec) -> None:
+    def __init__(
+        self, device: str, num_threads: int, cache: CacheSpec, peers: Collectives[Tensor] | None = None
+    ) -> None:
         try:
             torch.empty(1, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise BraidError(f"the device {device} is not usable: {str(error).splitlines()[0]}") from None
         self.description = f"reference ({device})"
-        self.ops = ReferenceOps(torch.device(device), cache.type)
+        self.ops = ReferenceOps(torch.device(device), cache.type, peers)
         self._num_threads, self._cache = num_threads, cache
 
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.num_rows * weight.num_columns
 
-    def keep_mapped(self, weights: Sequence[Weight]) -> int:
+    def mappable_bytes(self, weight: Weight) -> int:
         return 0
+
+    def keep_mapped(self, weights: Sequence[Weight]) -> None:
+        """It maps none."""
 
     def unit_bytes(self, state: State) -> int:
         return 4 * math.prod(_unit_shape(state, self._cache.max_drafts))
@@ -61,6 +66,12 @@ class ReferenceBackend:
 
         run(Batch.empty())  # loads the weights
         return run
+
+    def replace_experts(self, experts: Experts, mlps: Sequence[Mlp]) -> None:
+        for gone in set(experts.mlps) - set(mlps):
+            for layer in (gone.gate, gone.up, gone.down):
+                self.ops.weights.pop(layer.weight, None)
+        experts.mlps = mlps
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[Sample]:
         with self._running():

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from torch.nn import functional
 
 from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Ints
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
+from braid.ops import Collectives, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
+from braid.parallel import Placement
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -19,16 +21,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps:
-    def __init__(self, device: torch.device, cache_type: str) -> None:
+    def __init__(self, device: torch.device, cache_type: str, peers: Collectives[Tensor] | None) -> None:
+        self._peers = cast(Collectives[Tensor], peers)  # a model on one rank never asks for them
         self.device, self._cache_type = device, cache_type
         self.cache: dict[State, Tensor] = {}  # the first axis counts pages or slots
         self.hidden_rows = torch.empty(0)
-        self._weights: dict[Weight, Tensor] = {}
+        self.weights: dict[Weight, Tensor] = {}
 
     def _floats(self, weight: Weight) -> Tensor:
-        if weight not in self._weights:
-            self._weights[weight] = torch.from_numpy(weight.to_floats()).to(self.device)
-        return self._weights[weight]
+        if weight not in self.weights:
+            self.weights[weight] = torch.from_numpy(weight.to_floats()).to(self.device)
+        return self.weights[weight]
 
     def _indices(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.int64)
@@ -69,8 +72,10 @@ class ReferenceOps:
             return (127 * (heads / peaks).clamp(-1, 1)).round() / 127 * peaks
         return heads
 
-    def embed(self, table: Weight, batch: Batch, scale: float) -> Tensor:
-        return self._floats(table)[self._indices(batch.token_ids)] * scale
+    def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Tensor:
+        rows = self._indices(batch.token_ids) - (first_token or 0)
+        own = rows if first_token is None else rows.clamp(0, table.num_rows - 1)
+        return (self._floats(table)[own] * scale).where((own == rows)[:, None], 0)
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x[self._indices(batch.logit_rows)]
@@ -102,9 +107,9 @@ class ReferenceOps:
             for layer in layers
         ]
 
-    def draft_logits(self, x: Tensor, head: Linear, batch: Batch) -> Tensor:
+    def draft_logits(self, x: Tensor, head: Linear, batch: Batch, first_token: int = 0) -> Tensor:
         (logits,) = self.linear(x, head)
-        strips = torch.arange(logits.shape[1], device=self.device) // STRIP_TOKENS
+        strips = (first_token + torch.arange(logits.shape[1], device=self.device)) // STRIP_TOKENS
         wanted = torch.isin(strips, self._indices(batch.head_strips)) | (len(batch.head_strips) == 0)
         return logits.where(wanted, -torch.inf)
 
@@ -209,14 +214,29 @@ class ReferenceOps:
         shared = torch.full_like(shared_logit, logits.shape[1])
         return torch.cat([chosen.float(), shared, router.scale * weights, shared_logit.sigmoid()], dim=1)
 
-    def experts(self, x: Tensor, routing: Tensor, experts: Sequence[Mlp]) -> Tensor:
+    def experts(self, x: Tensor, routing: Tensor, experts: Experts) -> Tensor:
         chosen, weights = routing.chunk(2, dim=1)
         results = x.new_zeros(*chosen.shape, x.shape[1])
         # A batch with no rows visits every expert, which loads them.
-        for number in chosen.unique().int().tolist() if len(x) else range(len(experts)):
+        for number in chosen.unique().int().tolist() if len(x) else range(len(experts.mlps)):
             rows, choices = torch.where(chosen == number)
-            results[rows, choices] = self.gated_mlp(x[rows], experts[number])
+            results[rows, choices] = self.gated_mlp(x[rows], experts.mlps[number])
         return (weights[..., None] * results).sum(1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return x
+        return self._peers.all_reduce(x)
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return self._peers.all_gather(x, widths)
+
+    def send(self, x: Tensor) -> None:
+        self._peers.send(x)
+
+    def receive(self, batch: Batch, width: int) -> Tensor:
+        return self._peers.receive(batch, width)
+
+    def dispatch(self, x: Tensor, routing: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+        return self._peers.dispatch(x, routing, placement)
+
+    def combine(self, results: Tensor, routing: Tensor, placement: Placement) -> Tensor:
+        return self._peers.combine(results, routing, placement)
