@@ -1,10 +1,25 @@
 cmake_minimum_required(VERSION 3.21)
-project(braid LANGUAGES CXX)
+project(braid LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "Braid needs a C++20 compiler to build from source. Install one (apt install build-essential, "
+                      "dnf install gcc-c++ or xcode-select --install), or install Braid from a wheel.")
+endif()
+enable_language(CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "Braid needs GCC 11 or later. Name one in the variable CXX, or install Braid from a wheel.")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "Braid needs Python's headers to build from source. Install them (apt install python3-dev or "
+                      "dnf install python3-devel), or install Braid from a wheel.")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -27,7 +42,7 @@ set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 if(BRAID_EMULATE_AVX512)
   set(avx512 -O1)
-  add_compile_options(-w -Wno-psabi -include ${CMAKE_SOURCE_DIR}/tests/emulated_avx512.h)
+  add_compile_options(-w -Wno-psabi -include ${CMAKE_SOURCE_DIR}/tests/native/emulated_avx512.h)
 endif()
 
 add_kernels(portable)

@@ -1,29 +1,60 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
+# The environment with the test tools. Name another to use it as it is.
+VENV ?= .venv
 
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 INSTALL := -m pip install --quiet --disable-pip-version-check
+TOOLS := $(if $(filter .venv,$(VENV)),.venv/installed-dev)
+PYTEST := $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+NATIVE_TESTS := tests/test_kernels.py tests/test_sampling.py tests/test_conformance.py -k "not triton and not plugin"
+BEST_ISA = $(shell $(VENV)/bin/python -c "from braid.backends.native.kernels import *; print(instruction_sets()[0])")
 
-.PHONY: run test lint format
+.PHONY: run test lint format sanitize test-avx512 test-neon test-install gpu-check
 
 run: .venv/installed
 	.venv/bin/braid chat "$(MODEL)" --prompt "$(PROMPT)" --temperature 0 --max-tokens 200
 
-test: .venv/installed-dev
-	.venv/bin/pytest
+test: $(TOOLS)
+	$(PYTEST)
 
-lint: .venv/installed-dev
-	.venv/bin/ruff check
-	.venv/bin/ruff format --check
-	.venv/bin/mypy
-	.venv/bin/lint-imports
-	.venv/bin/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+lint: $(TOOLS)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
 
-format: .venv/installed-dev
-	.venv/bin/ruff check --fix-only
-	.venv/bin/ruff format
-	.venv/bin/clang-format -i $(filter csrc/%,$(NATIVE))
+format: $(TOOLS)
+	$(VENV)/bin/ruff check --fix-only
+	$(VENV)/bin/ruff format
+	$(VENV)/bin/clang-format -i $(CPP)
+
+# Python's own leaks are not looked for. The C++ library is loaded early, so that exceptions find it.
+sanitize: $(TOOLS)
+	tests/native/build $(VENV) sanitized $(BEST_ISA) -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all"
+	BRAID_TEST_KERNELS=$$(echo build/sanitized/*.so) ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(PYTEST) --capture=sys $(NATIVE_TESTS) tests/test_contract.py
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/pool_stress.cpp csrc/runtime/pool.cpp \
+	  csrc/runtime/placement.cpp -o build/sanitized/pool_stress
+	build/sanitized/pool_stress
+
+test-avx512: $(TOOLS)
+	tests/native/build $(VENV) emulated avx512 -DBRAID_EMULATE_AVX512=ON
+	BRAID_TEST_KERNELS=$$(echo build/emulated/*.so) $(PYTEST) $(NATIVE_TESTS)
+
+test-neon: $(TOOLS)
+	tests/native/neon $(VENV)
+
+test-install:
+	PYTHON=$(PYTHON) tests/install
+
+gpu-check: $(TOOLS)
+	BRAID_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) tests/test_conformance.py tests/test_triton.py -k "triton and not ahead_of_time"
+	HF_HUB_OFFLINE=1 $(VENV)/bin/python benchmarks/gpu.py
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -63,18 +63,25 @@ struct Program {
   std::vector<Tally> tallies{};  // one for each op, while it is profiled
 };
 
-void replay(Program& program, Workspace& work, const std::array<Ints, 14>& fields) {
+// Lets Ctrl-C end a long step. Python handles signals on its main thread only.
+void check_signals() {
+  const nb::gil_scoped_acquire acquired;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void replay(Program& program, Workspace& work, const std::array<Ints, 14>& fields, bool is_main_thread) {
+  using Clock = std::chrono::steady_clock;
   const Batch batch = std::apply([](const auto&... field) { return Batch{view(field)...}; }, fields);
   batch.check();
-  if (program.tallies.empty()) {
-    for (const Op& op : program.ops) op.run(work, batch);
-    return;
-  }
+  const bool is_profiled = !program.tallies.empty();
+  auto checked = Clock::now();
   for (size_t index = 0; index < program.ops.size(); ++index) {
-    const auto start = std::chrono::steady_clock::now();
-    work.tally = program.tallies[index];
+    const auto start = is_profiled || index % 8 == 0 ? Clock::now() : checked;
+    if (is_main_thread && start - checked > std::chrono::milliseconds(100)) check_signals(), checked = start;
+    if (is_profiled) work.tally = program.tallies[index];
     program.ops[index].run(work, batch);
-    work.tally.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (!is_profiled) continue;
+    work.tally.seconds += std::chrono::duration<double>(Clock::now() - start).count();
     program.tallies[index] = work.tally;
   }
 }

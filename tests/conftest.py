@@ -1,8 +1,12 @@
 import functools
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side, so PyTorch must not spin
+if not os.environ.get("BRAID_TEST_GPU"):
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 import pytest
 import tiny
@@ -10,10 +14,17 @@ from heads import Eagle, with_mtp
 from hypothesis import settings
 
 from braid import LLM
-from braid.backends.native.kernels import instruction_sets
+from braid.backends.native import kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if special := os.environ.get("BRAID_TEST_KERNELS"):  # one module that is built in a special way, instead of all others
+    name = Path(special).name.partition(".")[0]
+    spec = importlib.util.spec_from_file_location(f"{kernels.__package__}.{name}", special)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    kernels.instruction_sets = lambda: (name.removeprefix("_"),)
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +65,7 @@ def llm(folder):
         yield loaded
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=kernels.instruction_sets())
 def isa(request, monkeypatch):
     monkeypatch.setenv("BRAID_ISA", request.param)
 

@@ -1,15 +1,22 @@
 """Finding checkpoints, and refusing broken ones by name."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from packers import gptq, quantize
 from safetensors.torch import load_file, save_file
 
 from braid import LLM, BraidError, SamplingParams
+from braid.backends.native.parameters import Parameters
 
 
 @pytest.fixture
@@ -123,19 +130,69 @@ def test_gguf_cut_short_or_foreign(folder, tmp_path):
     for size in (4, 10, 100, 3000, 6000, len(whole) // 2, len(whole) - 40):
         path.write_bytes(whole[:size])
         refused(path, "truncated")
-    for content in (b"", b"PK\x03\x04" + whole):
+    path.write_bytes(b"PK\x03\x04" + whole)
+    refused(path, "not a GGUF file")
+
+
+def test_damaged_input_is_read_or_refused(saved, tmp_path):
+    (tmp_path / "gguf").mkdir()
+    tiny.to_gguf(saved("granite-moe")[1], tmp_path / "gguf/model.gguf", "Q8_0")
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {"-:.*gate$": {}}}
+    packed, _ = quantize(saved("llama")[1], tmp_path, config, {"proj": gptq(4, 32)})
+    models = [tmp_path / "gguf", packed, saved("mimo")[1], saved("qwen3-next")[1]]
+    result = subprocess.run(
+        [sys.executable, Path(__file__).with_name("fuzz.py"), "400", "0", *models], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert min(json.loads(result.stdout).values()) > 80
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json", "a.gguf"])
+def test_what_stands_in_for_a_file_is_recognised(folder, copy, name):
+    path = tiny.to_gguf(folder, copy / name) if name.endswith("gguf") else copy / name
+    target, whole = path if name.endswith("gguf") else copy, path.read_bytes()
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 456\n")
+    refused(target, f"{name} is a Git LFS pointer.*git lfs pull")
+    path.write_text("<!DOCTYPE html>\n<html>")
+    refused(target, "is a web page")
+    for content in (bytes(len(whole)), *([] if name.endswith("json") else [b"", whole[: len(whole) // 2]])):
         path.write_bytes(content)
-        refused(path, "not a GGUF file")
+        refused(target, "unfinished download")
+    path.unlink()
+    path.symlink_to("../blobs/0123")
+    refused(target, "links to ../blobs/0123.*unfinished download")
+    if not name.endswith("json"):
+        path.unlink()
+        path.with_name(f"{name}.part").write_bytes(whole[:9])
+        refused(target, "download is unfinished")
 
 
-def test_damaged_gguf_headers_load_or_are_refused(folder, tmp_path):
-    path, rng = tiny.to_gguf(folder, tmp_path / "a.gguf"), np.random.default_rng(0)
-    whole, num_refused = path.read_bytes(), 0
-    header_end = whole.rindex(b".weight") + 40
-    for offset in np.concatenate([rng.integers(0, 700, 150), rng.integers(header_end - 1500, header_end, 150)]):
-        path.write_bytes(whole[:offset] + rng.bytes(1) + whole[offset + 1 :])
-        try:
-            LLM(path, num_threads=1).close()
-        except BraidError:
-            num_refused += 1
-    assert num_refused > 150
+def test_a_hub_cache_with_windows_text_files(folder, tmp_path):
+    snapshot, blobs = tmp_path / "modèles 模型/snapshots/main", tmp_path / "modèles 模型/blobs"
+    snapshot.mkdir(parents=True), blobs.mkdir()
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files["chat_template.jinja"] = tiny.TEMPLATE.encode() + b"\n"
+    for number, (name, data) in enumerate(files.items()):
+        is_text = not name.endswith("safetensors")
+        (blobs / str(number)).write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") if is_text else data)
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    chat = [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, logprobs=1)
+    assert LLM(snapshot).chat(*chat)[0] == LLM(folder).chat(*chat)[0]
+
+
+def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):
+    monkeypatch.setattr("braid.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("braid.progress._LOG_SECONDS", 0.001)
+    read_weights = Parameters.read_weights
+
+    def slowly(self):
+        read_weights(self)
+        deadline = time.monotonic() + 30
+        while not re.search(r"(99|100)% of the weights are loaded", caplog.text):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    monkeypatch.setattr(Parameters, "read_weights", slowly)
+    with caplog.at_level("INFO", "braid"):
+        LLM(folder)
+    assert "of the weights are loaded" in caplog.text

@@ -4,10 +4,13 @@ import gguf
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
-from single_ops import FORMATS, as_array, floats, random_weight, relative_error, rows_batch, run, stored
+from single_ops import relative_error, run
 
-from braid.backends import create_backend
+from braid.backends import Setup, create_backend
 from braid.batch import Batch, CacheSpec
+from braid.conformance.trial import rows_batch
+from braid.conformance.weights import GGUF_FORMATS as FORMATS
+from braid.conformance.weights import floats, random_weight, stored
 from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -32,7 +35,7 @@ def agree(function, *inputs, tolerance=1e-6):
 @pytest.mark.parametrize("name", FORMATS)
 def test_rows_decode_as_the_gguf_package_does(name, rng):
     weight = random_weight(name, 43, 512, rng)
-    forward = create_backend("native", "cpu", 2).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
+    forward = create_backend("native", Setup("cpu", 2)).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
     expected = gguf.dequantize(weight.read(0, 43), gguf.GGMLQuantizationType[name])
     np.testing.assert_array_equal(forward(rows_batch(range(43))).read(), expected)
 
@@ -41,7 +44,7 @@ def test_every_finite_binary16_decodes():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[~np.isnan(halves)].reshape(2, -1)
     weight = stored(FORMATS["F16"], halves.shape, halves.view(np.uint8))
-    forward = create_backend("native", "cpu", 1).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
+    forward = create_backend("native", Setup("cpu", 1)).compile(lambda ops, batch: ops.embed(weight, batch, 1.0))
     np.testing.assert_array_equal(forward(rows_batch([0, 1])).read(), halves.astype(np.float32))
 
 
@@ -112,7 +115,7 @@ def test_norm_and_rope_by_head(width, rng):
 def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_type="auto"):
     """Feeds one sequence to function(ops, batch, *tensors) in chunks, through scattered pages and changing slots."""
     backend, tables = (
-        create_backend(backend_name, "cpu", num_threads, CacheSpec(cache_type)),
+        create_backend(backend_name, Setup("cpu", num_threads, CacheSpec(cache_type))),
         [floats(each) for each in inputs],
     )
     pages = np.random.default_rng(1).permutation(40).tolist()
@@ -124,7 +127,7 @@ def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_ty
     for number, rows in enumerate(np.split(np.arange(len(inputs[0])), chunks)):
         slots = [9 if row % 7 == 3 else -1 for row in rows[:-1]] + [number // 2]
         batch = Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], [], pages, [source], slots, [0], [0])
-        results.append(as_array(forward(batch)))
+        results.append(backend.to_numpy(forward(batch)))
         source = slots[-1]
     return np.concatenate(results)
 
@@ -209,7 +212,7 @@ def test_cache_rounds_to_nearest_and_stays_finite(rng):
     ],
 )
 def test_a_bad_batch_is_refused(fields):
-    backend, state, table = create_backend("native", "cpu", 1), KVState(1, 8, 8), floats(np.ones((9, 8)))
+    backend, state, table = create_backend("native", Setup("cpu", 1)), KVState(1, 8, 8), floats(np.ones((9, 8)))
     backend.allocate([state], [4] * 3)
     forward = backend.compile(lambda ops, batch: ops.attention(*[ops.embed(table, batch, 1.0)] * 3, state, batch, 1.0))
     with pytest.raises(ValueError):

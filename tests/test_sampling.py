@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from single_ops import floats, rows_batch
 
-from braid.backends import create_backend
+from braid.backends import Setup, create_backend
+from braid.conformance.trial import rows_batch
+from braid.conformance.weights import floats
 from braid.sampling import Draw
 
 pytestmark = pytest.mark.usefixtures("isa")
 
 
 def sample(name, logits, draws):
-    backend, table = create_backend(name, "cpu", 2), floats([logits])
+    backend, table = create_backend(name, Setup("cpu", 2)), floats([logits])
     forward = backend.compile(lambda ops, batch: ops.embed(table, batch, 1.0))
     return backend.sample(forward(rows_batch([0] * len(draws))), draws)
 

@@ -12,9 +12,13 @@
 namespace braid {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kSlab = size_t{64} << 20;
+constexpr size_t kSlab = kIsSanitized ? 0 : size_t{64} << 20;
 
 Bytes map_memory(size_t size) {
+  if (kIsSanitized && size < 16 * kHugePage) {
+    constexpr std::align_val_t kPage{16384};
+    return Bytes(new (kPage) uint8_t[size](), [](uint8_t* bytes) { operator delete[](bytes, kPage); });
+  }
   const bool huge = size >= kHugePage;
   const size_t mapped = huge ? round_up(size, kHugePage) + kHugePage : std::max<size_t>(size, 1);
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -11,6 +11,13 @@ namespace braid {
 
 using Bytes = std::shared_ptr<uint8_t[]>;
 
+// AddressSanitizer guards the heap and no mapping, so under it each buffer comes from there, with no room to spare.
+#if defined(__SANITIZE_ADDRESS__)
+inline constexpr bool kIsSanitized = true;
+#else
+inline constexpr bool kIsSanitized = false;
+#endif
+
 Bytes map_memory(size_t size);
 
 // Packs many weights into few mappings, so that small ones lie on huge pages too. What is freed serves the next
@@ -56,8 +63,9 @@ class Scratch {
   template <class T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) {
-      bytes_ = map_memory(2 * count * sizeof(T));
-      size_ = 2 * count * sizeof(T);
+      const size_t size = (kIsSanitized ? 1 : 2) * count * sizeof(T);
+      bytes_ = map_memory(size);
+      size_ = size;
     }
     return reinterpret_cast<T*>(bytes_.get());
   }

@@ -8,18 +8,14 @@ from dataclasses import dataclass
 from braid.cache import Footprint
 from braid.errors import BraidError
 from braid.options import Options
-from braid.system import format_bytes
+from braid.system import Memory, format_bytes
 from braid.worker import Needs
 
 _WORKING_BYTES = 200 * 2**20  # set aside for activations, logits and the interpreter
+_DEVICE_WORKING_BYTES = 2**30  # the same on a GPU, with its graphs
+_DEVICE_SHARE = 0.9  # of its free memory, by default
 _USEFUL_CONTEXT = 4096  # tokens; experts are mapped rather than leave room for fewer
 _NODE_BYTES = 1024  # a page's node in the prefix tree, which counts for a model with no full-attention layer
-
-
-@dataclass(frozen=True)
-class Memory:
-    name: str  # ranks with the same one share it
-    available: int
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,14 @@ class Budget:
         self.maps_experts = self._should_map()
         self.weight_bytes = sum(needs.weights for needs, _ in ranks)
         self.mapped_bytes = sum(needs.mappable for needs, _ in ranks) * self.maps_experts
+        self.resident_bytes = [needs.weights - needs.mappable * self.maps_experts for needs, _ in ranks]
 
     def _room(self, maps_experts: bool) -> tuple[int, int]:
         """What is available, and what of it is taken before the cache."""
         sharing: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for needs, memory in self._ranks:
-            fixed = needs.weights - needs.mappable * maps_experts + _WORKING_BYTES
+            fixed = needs.weights - needs.mappable * maps_experts
+            fixed += _DEVICE_WORKING_BYTES if memory.is_device else _WORKING_BYTES
             sharing[memory.name].append((memory.available, fixed))
         rooms = [
             (min(available for available, _ in each) // len(each), sum(fixed for _, fixed in each) // len(each))
@@ -74,11 +72,17 @@ class Budget:
             raise BraidError(f"max_model_len {length} is more than the model's context of {context_length} tokens")
         available, fixed = self._room(self.maps_experts)
         if (spare := available - fixed) < needed(2):
+            advice = "; cpu_moe keeps experts in the host's memory" * (
+                self._ranks[0][1].is_device and not options.cpu_moe
+            )
             least = format_bytes(fixed + needed(2)) + " a rank" * (len(self._ranks) > 1)
-            raise BraidError(f"the model needs {least} of memory, but only {format_bytes(available)} is available")
-        budget = options.kv_cache_memory_bytes
-        if budget is None and options.gpu_memory_utilization is not None:
-            budget = min(spare, int(available * options.gpu_memory_utilization) - fixed)
+            raise BraidError(
+                f"the model needs {least} of memory, but only {format_bytes(available)} is available{advice}"
+            )
+        budget, utilization = options.kv_cache_memory_bytes, options.gpu_memory_utilization
+        utilization = utilization or (_DEVICE_SHARE if self._ranks[0][1].is_device else None)
+        if budget is None and utilization is not None:
+            budget = min(spare, int(available * utilization) - fixed)
             if budget < needed(2):
                 raise BraidError(
                     f"gpu_memory_utilization leaves less than the {format_bytes(fixed + needed(2))} needed"

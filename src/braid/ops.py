@@ -190,8 +190,8 @@ class Ops(Collectives[Tensor], Protocol[Tensor]):
 
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor: ...
 
-    def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor:
-        """x has a row for each token, or for each logit row."""
+    def rope(self, x: Tensor, rope: Rope, batch: Batch, norm: Norm | None = None) -> Tensor:
+        """After the norm of each head, if there is one. x has a row for each token, or for each logit row."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None

@@ -1,4 +1,4 @@
-"""The options of an engine. `LLM` takes them as keywords, and the command line as flags."""
+"""The options of an engine. `LLM` takes them as keywords, the command line as flags, and the docs list them."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,6 @@ from braid.eplb_config import EplbConfig
 from braid.errors import BraidError
 from braid.speculative_config import SpeculativeConfig
 
-BACKENDS = ("native", "reference")
 MAX_RANKS = 256
 
 
@@ -20,23 +19,27 @@ def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float 
 
 @dataclass(kw_only=True)
 class Options:
-    backend: str = _option("native", str, "native (CPU kernels) or reference (float32 PyTorch)")
-    device: str = _option("cpu", str, "cpu, or any PyTorch device for the reference backend")
+    backend: str = _option("auto", str, "native (CPU), triton (NVIDIA GPU), reference (float32 PyTorch) or a plug-in's")
+    device: str = _option("auto", str, "cpu, cuda or cuda:N; by default a GPU, if the gpu extra is installed")
     num_threads: int | None = _option(
-        None, int, "threads of each rank; by default one for each usable physical core", high=1024
+        None, int, "of each rank; by default the physical cores that affinity and quotas leave", high=1024
     )
     max_model_len: int | None = _option(None, int, "tokens of prompt and reply; by default the model's, if it fits", 2)
     max_num_seqs: int = _option(64, int, "sequences that run at once", high=2**16)
     max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
-    max_step_seconds: float | None = _option(None, float, "shortens prefill chunks to about this time", 0.001, 3600)
+    max_step_seconds: float | None = _option(
+        None, float, "cuts prefill chunks to this time, or four times it while no reply runs", 0.001, 3600
+    )
     enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
-    kv_cache_memory_bytes: int | None = _option(None, int, "each rank's cache; by default half of the free memory")
+    kv_cache_memory_bytes: int | None = _option(None, int, "each rank's cache; by default half of the spare memory")
     gpu_memory_utilization: float | None = _option(
-        None, float, "the share of free memory for weights and cache", 0.01, 1
+        None, float, "instead, the share of free memory for weights and cache; 0.9 on a GPU", 0.01, 1
     )
     kv_cache_dtype: str = _option("auto", str, "of keys and values: auto (16 bits), fp8 or int8")
     quantization: str | None = _option(None, str, "q8_0 or q4_0, to quantize float weights as they load")
     mmap_experts: bool | None = _option(None, bool, "leave experts in their files; by default if memory is short")
+    cpu_moe: bool = _option(False, bool, "with a GPU, run the experts on the CPU, from the host's memory")
+    enforce_eager: bool = _option(False, bool, "use no CUDA graphs")
     speculative_config: Mapping[str, Any] | None = _option(
         None, Mapping, "method (mtp, eagle3 or ngram), num_speculative_tokens (0: off), model"
     )
@@ -50,7 +53,7 @@ class Options:
     seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
     revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
     hf_overrides: Mapping[str, Any] | None = _option(
-        None, Mapping, "keys that replace the config's, by transformers' names"
+        None, Mapping, "keys that replace the config's, by transformers' names, also for GGUF"
     )
     tokenizer: str | None = _option(None, str, "a folder, GGUF file or Hub id to take the tokenizer from")
     chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
@@ -58,7 +61,6 @@ class Options:
     dtype: str = _option("auto", str, "the least precision to compute in; weights always stay as they are stored")
     language_model_only: bool = _option(True, bool, "only the text model ever runs")
     trust_remote_code: bool = _option(False, bool, "has no effect: a checkpoint's code is never run")
-    enforce_eager: bool = _option(False, bool, "has no effect on the CPU")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -76,10 +78,9 @@ class Options:
             elif not isinstance(value, kind):
                 raise BraidError(f"{name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
             setattr(self, name, value)
-        check.choice("backend", self.backend, BACKENDS)
         check.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "half", "float32", "float"))
-        if self.dtype in ("float32", "float") and self.backend == "native":
-            raise BraidError("dtype float32 needs the reference backend: the native one caches keys in 16 bits")
+        if self.dtype in ("float32", "float") and self.backend in ("auto", "native", "triton"):
+            raise BraidError("dtype float32 needs the reference backend: the others cache keys in 16 bits")
         if not self.language_model_only:
             raise BraidError("language_model_only cannot be turned off: Braid runs no vision or audio encoder")
         self.kv_cache_dtype = check.choice(

@@ -6,7 +6,6 @@ import numpy as np
 
 from braid import system
 from braid.batch import Batch, Unit
-from braid.capacity import Memory
 from braid.checkpoint import locate, open_checkpoint
 from braid.options import Options
 from braid.parallel import RankLayout
@@ -14,6 +13,7 @@ from braid.parallel.balancer import Loads
 from braid.parallel.placement import Numbers
 from braid.parallel.ranks import Seat
 from braid.sampling import Draw, Sample
+from braid.system import Memory
 from braid.worker import Needs, Worker
 
 
@@ -30,10 +30,11 @@ class Rank:
         decoder, reports = self._worker.model, options.enable_eplb and layout.tensor_rank == 0
         self._mixtures = {number: each for number, each in decoder.mixtures.items() if number in decoder.own}
         self._reported: dict[int, Numbers] = {number: np.zeros(1, np.int64) for number in self._mixtures if reports}
-        return self._worker.needs(), Memory(seat.host, system.available_memory())
+        memory = self._worker.backend.memory()
+        return self._worker.needs(), memory._replace(name=f"{seat.host} {memory.name}")
 
-    def load(self, unit_counts: list[int], map_experts: bool) -> None:
-        self._worker.load(unit_counts, map_experts)
+    def load(self, unit_counts: list[int], map_experts: bool, num_shown: int) -> None:
+        self._worker.load(unit_counts, map_experts, num_shown)
 
     def step(self, batch: Batch, draws: list[Draw]) -> tuple[list[Sample], Loads]:
         samples, loads = self._worker.execute(batch, draws), {}

@@ -26,7 +26,7 @@ class Draw(NamedTuple):
     penalties: Sequence[tuple[int, float]] = ()
     given_token: int = -1  # a prompt's token, which is described instead of a chosen one
     num_logprobs: int | None = None  # -1: the whole vocabulary
-    allowed: bytes = b""  # a little-endian bit for each token; empty for all
+    allowed: bytes = b""  # a little-endian bit for each token, in whole 32-bit words; empty for all
 
 
 class Logprobs(NamedTuple):

@@ -6,8 +6,9 @@ import os
 from dataclasses import dataclass, replace
 
 from braid import system
+from braid.backends import choose_backend
 from braid.cache import CacheManager
-from braid.capacity import Budget, Capacity, Memory
+from braid.capacity import Budget, Capacity
 from braid.checkpoint import Checkpoint
 from braid.engine import Engine, Executor
 from braid.engine.draft_length import AdaptiveLength, DraftLength
@@ -47,7 +48,9 @@ class Plan:
     """All that can be decided from a checkpoint's headers. Only `start` reads weights."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        self.options, self.layout = options, layout_of(options)
+        backend, device = choose_backend(options.backend, options.device)
+        self.options = options = replace(options, backend=backend, device=device)
+        self.layout = layout_of(options)
         self.is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
         num_threads = options.num_threads or system.usable_cores() if self.is_local else 1
         try:
@@ -58,9 +61,10 @@ class Plan:
         self.checkpoint, self.model = self.worker.checkpoint, self.worker.model
 
     def local_budget(self, needs: list[Needs]) -> Budget:
-        """If these ranks were all on this machine."""
-        memory = Memory("local", system.available_memory())
-        return Budget(self.options, self.model.context_length, [(each, memory) for each in needs])
+        """If these ranks were all on this machine, where each would have a GPU of its own."""
+        memory = self.worker.backend.memory()
+        memories = [memory._replace(name=str(rank * memory.is_device)) for rank in range(len(needs))]
+        return Budget(self.options, self.model.context_length, list(zip(needs, memories, strict=True)))
 
     def describe_speculation(self) -> str:
         config = self.worker.speculation
@@ -72,7 +76,7 @@ class Plan:
         if self.is_local:
             budget = self.local_budget([self.worker.needs()])
             capacity, counts = self._settle(budget)
-            self.worker.load(counts, budget.maps_experts)
+            self.worker.load(counts, budget.maps_experts, budget.resident_bytes[0])
             return Started(self._engine(self.worker, budget, capacity), capacity.max_model_len)
         ranks = self._launch()
         try:
@@ -103,7 +107,10 @@ class Plan:
         opened = [ranks.call(seat.rank, "open", name, options, layout.of_rank(seat.rank), seat) for seat in ranks.seats]
         budget = Budget(options, self.model.context_length, ranks.results(opened))
         capacity, counts = self._settle(budget)
-        ranks.results(ranks.call(seat.rank, "load", counts, budget.maps_experts) for seat in ranks.seats)
+        ranks.results(
+            ranks.call(seat.rank, "load", counts, budget.maps_experts, budget.resident_bytes[0] * (seat.rank == 0))
+            for seat in ranks.seats
+        )
         placements = {number: each.placement for number, each in self.model.mixtures.items() if each.placement}
         balancer = (
             Balancer(ranks, layout, len(self.model.layers), placements, options.eplb) if options.enable_eplb else None

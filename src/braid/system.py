@@ -97,6 +97,16 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(available, 0)
 
 
+class Memory(NamedTuple):
+    name: str  # on one host, ranks with the same name share it
+    available: int
+    is_device: bool = False
+
+
+def host_memory() -> Memory:
+    return Memory("host", available_memory())
+
+
 def format_bytes(size: float) -> str:
     for unit in ("bytes", "KiB", "MiB"):
         if size < 1024:

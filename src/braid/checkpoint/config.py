@@ -1,12 +1,14 @@
 """Checked reads of a config. Nothing reaches a model without a type and a range."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from braid import validation as check
+from braid.checkpoint.files import UNFINISHED, read_text
 from braid.errors import BraidError
 
 MAX_SIZE = 2**24  # of any dimension or count
@@ -71,19 +73,11 @@ class Config:
         return Config({key: value for key, value in layers if value is not None}, self.source)
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise BraidError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BraidError(f"{path} is not UTF-8 text") from None
-
-
 def read_config(path: Path, optional: bool = False) -> Config:
-    if optional and not path.exists():
+    if optional and not os.path.lexists(path):
         return Config({}, str(path))
-    text = read_text(path)
+    if not (text := read_text(path)):
+        raise BraidError(f"{path} is empty ({UNFINISHED})")
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:

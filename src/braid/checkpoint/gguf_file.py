@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.files import UNFINISHED, why_missing
 from braid.checkpoint.formats import Format, gguf_format
 from braid.checkpoint.weight import TensorFile, Weight
 from braid.errors import BraidError
@@ -94,7 +95,7 @@ def _open(path: Path) -> Iterator[_Header]:
         try:
             yield _Header(file, data)
         except struct.error:
-            raise BraidError(f"{path} is truncated: it ends inside its header") from None
+            raise BraidError(f"{path} is truncated: it ends inside its header ({UNFINISHED})") from None
 
 
 def _parts(path: Path) -> list[Path]:
@@ -105,7 +106,7 @@ def _parts(path: Path) -> list[Path]:
     parts = [path.with_name(f"{stem}-{number:05d}-of-{count}.gguf") for number in range(1, int(count) + 1)]
     for part in parts:
         if not part.exists():
-            raise BraidError(f"{part} is missing; it is one of the model's {len(parts)} parts")
+            raise BraidError(f"{part} is missing; it is one of the model's {len(parts)} parts{why_missing(part)}")
     return parts or [path]
 
 

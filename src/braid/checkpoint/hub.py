@@ -63,7 +63,10 @@ def download(
     except BraidError:
         raise
     except Exception as error:
-        raise BraidError(f"{repo} is not a local path, and the Hub did not supply it ({_cause(error)})") from None
+        advice = "check the name and the network, set HF_TOKEN for a private model, or give a downloaded copy's path"
+        raise BraidError(
+            f"{repo} is not a local path, and the Hub did not supply it ({_cause(error)}); {advice}"
+        ) from None
 
 
 def _fetch_header(repo: str, name: str, revision: str | None, folder: Path) -> Path:

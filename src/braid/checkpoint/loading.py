@@ -9,6 +9,7 @@ from typing import Any
 
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.containers import text_config
+from braid.checkpoint.files import why_missing
 from braid.checkpoint.gguf_file import SPLIT_SUFFIX, read_gguf
 from braid.checkpoint.gguf_model import translate
 from braid.checkpoint.requantize import TARGETS
@@ -48,8 +49,8 @@ def locate(
     if os.path.exists(path):
         return path
     match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if not match or match[1].endswith((".gguf", ".safetensors")):
-        raise BraidError(f"{model}: no such file or folder")
+    if not match or os.path.islink(path) or match[1].endswith((".gguf", ".safetensors")):
+        raise BraidError(f"{model}: no such file or folder{why_missing(path)}")
     from braid.checkpoint.hub import download  # a local model never imports a network client
 
     return download(match[1], match[2], revision, weights, headers_into)

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.containers import OTHER_PARTS, name_map
+from braid.checkpoint.files import UNFINISHED, why_missing
 from braid.checkpoint.formats import BF16, F16, F32, Format
 from braid.checkpoint.quantized import gather_layers
 from braid.checkpoint.schemes import SUPPORTED
@@ -62,12 +63,13 @@ def _weight_files(folder: Path, named: Path | None) -> list[Path]:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise BraidError(f"{folder / INDEX} lists {name}, which is outside its folder")
         if not (folder / name).exists():
-            raise BraidError(f"{folder / name} is missing; {INDEX} lists it")
+            raise BraidError(f"{folder / name} is missing; {INDEX} lists it{why_missing(folder / name)}")
     paths = sorted({folder / name for name in names} | set(folder.glob("model*.safetensors")))
     if named and named not in paths:
         return [named]
     if not paths:
-        raise BraidError(f"{folder} has no model*.safetensors or .gguf file (pickled weights are never loaded)")
+        remark = why_missing(folder, "*") or " (pickled weights are never loaded)"
+        raise BraidError(f"{folder} has no model*.safetensors or .gguf file{remark}")
     return paths
 
 
@@ -78,7 +80,7 @@ def read_safetensors(path: Path) -> list[Weight]:
             parts = {name: header.get_slice(name) for name in header.offset_keys()}
             entries = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
     except (SafetensorError, OSError) as error:
-        raise BraidError(f"{path} is truncated or is not a safetensors file ({error})") from None
+        raise BraidError(f"{path} is truncated ({UNFINISHED}) or is not a safetensors file ({error})") from None
     # The library has checked that the tensors follow the header and each other with no gaps.
     offset = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
     weights = []

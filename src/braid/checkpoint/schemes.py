@@ -4,10 +4,11 @@ The tensors outrank the config: tools declare layers quantized and save them pla
 than they meant to. A scheme therefore only supplies what shapes cannot tell, and checks the layers that are packed.
 """
 
+import math
 import re
+import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from braid import validation as check
 from braid.checkpoint.config import Config
@@ -33,12 +34,23 @@ class Scheme:
 
 Schemes = Callable[[str], Scheme]
 
+_PATTERN_SECONDS, _MAX_REPEATS = 1.0, 1000
 
-def _matches(match: Callable[[str, str], Any], pattern: str, layer: str, config: Config) -> bool:
+
+def _matches(method: str, pattern: str, layer: str, config: Config) -> bool:
+    """A pattern comes from a file, so its time is limited, and so are its repeats, which are unrolled in memory."""
+    import regex
+
+    name = f"{config.source}: {reprlib.repr(pattern)}"
+    if (
+        "{" in pattern
+        and math.prod(int(count[:9]) or 1 for count in re.findall(r"\{\s*0*(\d+)", pattern)) > _MAX_REPEATS
+    ):
+        raise BraidError(f"{name} is not a valid pattern (it has more than {_MAX_REPEATS} repeats)")
     try:
-        return bool(match(pattern, layer))
-    except (re.error, RecursionError, OverflowError) as error:
-        raise BraidError(f"{config.source}: {pattern!r} is not a valid pattern ({error})") from None
+        return bool(getattr(regex, method)(pattern, layer, timeout=_PATTERN_SECONDS))
+    except Exception as error:  # the library has errors of many kinds
+        raise BraidError(f"{name} is not a valid pattern ({error})") from None
 
 
 def _names(config: Config, *keys: str) -> list[str]:
@@ -74,7 +86,7 @@ def _auto_round(config: Config) -> Schemes:
         endings = (".".join(components[start:]) for start in range(len(components)))
         # A key that starts like a whole name is one: it must not catch another stage's layer by its ending.
         named = (each for each in endings if each in extra and (each == layer or not each.startswith("model.")))
-        key = next(named, None) or next((each for each in patterns if _matches(re.search, each, layer, extra)), None)
+        key = next(named, None) or next((each for each in patterns if _matches("search", each, layer, extra)), None)
         if key is None and not (
             any(f"{layer}.".startswith(f"{each.rstrip('.')}.") for each in blocks)
             if blocks
@@ -99,7 +111,7 @@ def _gptq(config: Config) -> Schemes:
 
     def scheme(layer: str) -> Scheme:
         key = next(
-            (each for each in dynamic.values if _matches(re.match, re.sub("^[+-]:", "", each), layer, dynamic)), ""
+            (each for each in dynamic.values if _matches("match", re.sub("^[+-]:", "", each), layer, dynamic)), ""
         )
         if key.startswith("-:"):
             return base
@@ -139,7 +151,7 @@ def _compressed_tensors(config: Config) -> Schemes:
         return lambda layer: (
             layer
             if layer in known
-            else next((each for each in patterns if _matches(re.match, each[3:], layer, config)), None)
+            else next((each for each in patterns if _matches("match", each[3:], layer, config)), None)
         )
 
     find_ignored, find_target = finder(ignored), finder(targets)

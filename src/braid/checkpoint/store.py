@@ -12,6 +12,8 @@ from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
 from braid.errors import BraidError
 
+_MAX_TENSORS = 2**19
+
 Stored = Weight | Callable[[tuple[int, ...]], Weight]  # a packed layer is put together once its shape is known
 
 
@@ -41,6 +43,8 @@ class WeightStore:
     def take(self, name: str, *shape: int) -> Weight:
         """Axes of length one may be stored or not."""
         stored = self.stored_name(self.prefix + name)
+        if len(self.taken) >= _MAX_TENSORS:
+            raise BraidError(f"{self.source}: the config implies more than {_MAX_TENSORS:,} tensors")
         weight = Weight(stored, self.assumed, shape, self._refuse_read) if self.assumed else self._find(stored, shape)
         self.taken[stored] = requantize(self.prefix + name, weight, self.target) if self.target else weight
         return self.taken[stored]

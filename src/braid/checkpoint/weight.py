@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from braid.checkpoint.files import UNFINISHED, check_beginning, unreadable
 from braid.checkpoint.formats import F32, Bytes, Floats, Format, Indices, Parts
 from braid.errors import BraidError
 
@@ -126,12 +127,17 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.descriptor = os.open(path, os.O_RDONLY)
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait
         except OSError as error:
-            raise BraidError(f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(path, error) from None
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
         self._lasting: mmap.mmap | None = None
+        if not path.is_file():
+            raise BraidError(f"{path} is not a regular file")
+        if os.path.exists(f"{path}.aria2") or not self.size:  # aria2 fills a file of the full size
+            raise BraidError(f"{path} is {'still being written' if self.size else 'empty'} ({UNFINISHED})")
+        check_beginning(path, os.pread(self.descriptor, 64, 0))
 
     def map(self, offset: int, size: int, lasting: bool) -> Bytes:
         """The mapping lives as long as the array. Those that last share one, since each holds a descriptor."""
@@ -156,7 +162,8 @@ class TensorFile:
         if num_columns % format.block_weights:
             raise BraidError(f"{self.path}: the rows of {name} are not whole {format.name} blocks")
         if (end := offset + format.num_bytes(math.prod(shape))) > self.size:
-            raise BraidError(f"{self.path} is truncated: {name} ends at byte {end:,}, but the file has {self.size:,}")
+            sizes = f"{name} ends at byte {end:,}, but the file has {self.size:,}"
+            raise BraidError(f"{self.path} is truncated: {sizes} ({UNFINISHED})")
         row_bytes = format.num_bytes(num_columns)
 
         def read(start: int, stop: int) -> Bytes:

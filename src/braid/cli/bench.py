@@ -9,6 +9,7 @@ from typing import Any
 
 from braid import system
 from braid import validation as check
+from braid.backends import choose_backend
 from braid.backends.native.kernels import load_kernels
 from braid.backends.traffic import bytes_read
 from braid.checkpoint import locate, open_checkpoint
@@ -100,6 +101,7 @@ def run(parsed: argparse.Namespace) -> None:
     } | engine_options(parsed)
     num_threads = options.get("num_threads") or system.usable_cores()
     (instruction_set, kernels), rng = load_kernels(), random.Random(0)
+    on_cpu = not choose_backend(parsed.backend or "auto", parsed.device or "auto")[1].startswith("cuda")
     bandwidths: list[float] = []
     speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
     counts = {workload: Counter[str]() for workload in workloads}
@@ -139,7 +141,7 @@ def run(parsed: argparse.Namespace) -> None:
                 "tokens_per_second": figures.pop(""),
                 "tokens_per_step": _tokens_per_step(counts[work]),
                 "bytes_per_token": bytes_read(model, work.num_prompt_tokens + work.decode // 2)
-                if work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
+                if on_cpu and work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
                 else None,
                 "peers": {name: each for name, each in figures.items() if (name, work) not in rivals.failures},
                 "profile": profiles.get(work),

@@ -7,32 +7,25 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from braid.cli.flags import add_engine_flags, engine_options
+from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from braid.errors import BraidError
 from braid.llm import LLM
 from braid.sampling_params import SamplingParams
-
-_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", help="answer this and exit")
     parser.add_argument("--system", help="the system message")
-    parser.add_argument(
-        "--max-tokens", type=int, metavar="N", help="of each answer; by default the rest of the context"
-    )
-    for name, kind in _SAMPLING_FLAGS.items():
-        parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="X", help="by default the checkpoint's")
+    add_sampling_flags(parser, "the rest of the context")
     add_engine_flags(parser)
 
 
 def run(parsed: argparse.Namespace) -> None:
-    given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(parsed, name)) is not None}
-    SamplingParams(**given, max_tokens=parsed.max_tokens)  # a bad flag should not wait for the model
+    given = {"max_tokens": None} | sampling_options(parsed)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with LLM(parsed.model, **engine_options(parsed)) as llm:
-        params = replace(llm.get_default_sampling_params(), **given, max_tokens=parsed.max_tokens)
+        params = replace(llm.get_default_sampling_params(), **given)
         opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
         if parsed.prompt is None:
             _converse(llm, opening, params)

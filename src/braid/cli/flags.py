@@ -1,4 +1,4 @@
-"""The engine's options as flags."""
+"""Flags that several commands have."""
 
 import argparse
 import json
@@ -7,6 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from braid.options import Options
+from braid.sampling_params import SamplingParams
+
+_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 
 
 def json_value(text: str) -> Any:
@@ -14,6 +17,19 @@ def json_value(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, default_length: str) -> None:
+    parser.add_argument("--max-tokens", type=int, metavar="N", help=f"of each answer; by default {default_length}")
+    for name, kind in _SAMPLING.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="X", help="by default the checkpoint's")
+
+
+def sampling_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given. They are checked here, since a bad flag should not wait for the model."""
+    given = {name: value for name in (*_SAMPLING, "max_tokens") if (value := getattr(parsed, name)) is not None}
+    SamplingParams(**given)
+    return given
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from braid import system
 from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import pages_for
 from braid.capacity import footprint_of
@@ -92,7 +91,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
             {"rank": rank, "stage": layout.of_rank(rank).stage, "weight_bytes": each.weights, **_state(each, length)}
             for rank, each in enumerate(needs)
         ],
-        "available_bytes": system.available_memory(),
+        "available_bytes": plan.worker.backend.memory().available,
     }
     try:
         capacity = budget.capacity()

@@ -87,9 +87,9 @@ class Attention:
         self.o_proj = Inputs(
             linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias), layout
         )
-        if spec.qk_norm:
-            self.q_norm = norm(weights.scope("q_norm"), config, spec.key_width)
-            self.k_norm = norm(weights.scope("k_norm"), config, spec.key_width)
+        self.q_norm, self.k_norm = (
+            norm(weights.scope(name), config, spec.key_width) if spec.qk_norm else None for name in ("q_norm", "k_norm")
+        )
         self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
         key_scales, value_scales = (
             _cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv"
@@ -105,8 +105,6 @@ class Attention:
             k, v = ops.linear(x, *self.projections[-2:])
         else:
             q, *gate, k, v = ops.linear(x, *self.projections)
-        if self.spec.qk_norm:
-            q, k = ops.norm(q, self.q_norm), ops.norm(k, self.k_norm)
-        q, k = ops.rope(q, self.spec.rope, batch), ops.rope(k, self.spec.rope, batch)
+        q, k = ops.rope(q, self.spec.rope, batch, self.q_norm), ops.rope(k, self.spec.rope, batch, self.k_norm)
         y = ops.attention(q, k, v, self.state, batch, self.spec.scale, self.sinks)
         return self.o_proj(ops, ops.sigmoid_gate(y, *gate) if gate else y)

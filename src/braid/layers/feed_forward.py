@@ -1,9 +1,9 @@
 """The second half of a layer: one gated MLP, or a mixture of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from braid.checkpoint import Config, Weight, WeightStore
+from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
 from braid.layers.parts import linear
 from braid.layers.shares import Inputs, can_cut, some_inputs, some_outputs, total
@@ -107,10 +107,9 @@ class MixtureOfExperts:
         return [self._whole[expert] for expert in placement.own_experts] + self._whole[self.count :]
 
     @property
-    def routed_weights(self) -> list[Weight]:
-        """All that this rank may come to hold."""
-        mlps = self._whole if self.placement else self.experts.mlps
-        return [layer.weight for mlp in mlps[: self.count] for layer in (mlp.gate, mlp.up, mlp.down)]
+    def candidates(self) -> Sequence[Mlp]:
+        """All that this rank may come to hold, with the shared expert last."""
+        return self._whole if self.placement else self.experts.mlps
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         logits, *shared_logit = ops.linear(x, *self.gates)

@@ -1,6 +1,7 @@
 """Ranks as local processes. Each runs this module, and not the user's program, which needs no `__main__` guard."""
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -44,7 +45,7 @@ class Processes(Ranks):
                             command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
                         )
                     )
-                ours.send(kind)
+                ours.send((kind, rank, logging.getLogger("braid").getEffectiveLevel()))
                 self._lines.append((ours, deque(), threading.Lock()))
                 threading.Thread(target=self._listen, args=(rank,), name=f"braid-rank-{rank}", daemon=True).start()
         except BaseException:
@@ -98,7 +99,7 @@ def _serve(descriptor: int) -> None:
         finally:
             os._exit(0)
 
-    rank = settle_in(connection.recv())
+    rank = settle_in(*connection.recv())
     threading.Thread(target=listen, daemon=True).start()
     while True:
         method, arguments = calls.get()

@@ -24,9 +24,10 @@ class Seat:
     open_store: Callable[[], Any]  # a torch.distributed.Store, where the ranks find each other
 
 
-def settle_in(kind: Callable[[], Any]) -> Any:
-    """Makes this process a rank."""
-    logging.getLogger("braid").setLevel(logging.ERROR)  # the driver gives the same warnings
+def settle_in(kind: Callable[[], Any], rank: int, level: int) -> Any:
+    """Makes this process a rank. Only the first logs at the driver's level, since the others would say the same."""
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("braid").setLevel(logging.ERROR if rank else level)
     return kind()
 
 

@@ -104,8 +104,8 @@ _cluster = _Cluster()
 class _Actor:
     """Calls take turns. Pings and the store have threads of their own."""
 
-    def __init__(self, kind: Callable[[], Any]) -> None:
-        self._rank, self._values = settle_in(kind), dict[str, bytes]()
+    def __init__(self, kind: Callable[[], Any], rank: int, level: int) -> None:
+        self._rank, self._values = settle_in(kind, rank, level), dict[str, bytes]()
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         try:
@@ -165,9 +165,11 @@ class RayActors(Ranks):
             self._addresses = [each["NodeManagerAddress"] for each in nodes]
             options: dict[str, Any] = {"num_cpus": 0, "num_gpus": int(wants_gpus), "concurrency_groups": {"aside": 1}}
             actor: Any = ray.remote(**options)(_Actor)
-            for each in nodes:
+            for rank, each in enumerate(nodes):
                 strategy = NodeAffinitySchedulingStrategy(each["NodeID"], soft=False)
-                self._actors.append(actor.options(scheduling_strategy=strategy).remote(kind))
+                self._actors.append(
+                    actor.options(scheduling_strategy=strategy).remote(kind, rank, logger.getEffectiveLevel())
+                )
             store = partial(_Store, self._actors[0])
             self.seats = [
                 Seat(rank, host, hosts[:rank].count(host), hosts.count(host), 0, self._addresses[rank], store)

@@ -9,11 +9,11 @@ from braid.requests.request import Choice, Request
 class Ledger:
     def __init__(self, engine: Engine | Replicas) -> None:
         self.engine = engine
-        self._choices: dict[Sequence, Choice] = {}  # the unfinished ones, oldest first
+        self._choices: dict[Sequence, tuple[Request, Choice]] = {}  # the unfinished ones, oldest first
 
     def add(self, request: Request) -> None:
         for choice in request.choices:
-            self._choices[choice.sequence] = choice
+            self._choices[choice.sequence] = request, choice
             self.engine.add(choice.sequence)
 
     def abort(self, request: Request) -> None:
@@ -21,22 +21,26 @@ class Ledger:
             self.engine.finish(choice.sequence, "abort")
         self._read([choice.sequence for choice in request.choices if choice.sequence in self._choices])
 
-    def step(self) -> None:
+    def step(self) -> list[Request]:
+        """Returns the requests that may have news."""
         try:
-            self._read(self.engine.step())
+            return self._read(self.engine.step())
         except BaseException:
             # Ctrl-C can land between any two lines of bookkeeping, so trust only the tokens.
             self.engine.restart([each for each in self._choices if not each.finish_reason])
             self._read(list(self._choices))
             raise
 
-    def _read(self, sequences: list[Sequence]) -> None:
+    def _read(self, sequences: list[Sequence]) -> list[Request]:
+        requests = {}
         for sequence in sequences:
-            choice = self._choices[sequence]
+            request, choice = self._choices[sequence]
+            requests[request] = None
             choice.read()
             if choice.finish_reason:
                 self.engine.finish(sequence, choice.finish_reason)
                 del self._choices[sequence]
+        return list(requests)
 
     def metrics(self) -> list[Metric]:
         by_position = [

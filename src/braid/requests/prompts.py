@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,7 +40,7 @@ class PromptReader:
         self, tokenizer: Tokenizer | None, generation: Config, vocab_size: int, max_model_len: int, seed: int | None
     ) -> None:
         self._tokenizer, self._generation = tokenizer, generation
-        self._vocab_size, self.max_model_len = vocab_size, max_model_len
+        self.vocab_size, self.max_model_len = vocab_size, max_model_len
         self._random, self._ids = random.Random(seed), itertools.count()
         listed = generation.values.get("eos_token_id")
         ends = list(listed) if isinstance(listed, list) else [listed]
@@ -77,17 +77,16 @@ class PromptReader:
         # A checked copy: the caller may have changed the fields, and may do so again.
         params = self.default_params() if params is None else dataclasses.replace(params)
         text, given_ids, start, salt = prompt if isinstance(prompt, ChatPrompt) else self._read(prompt)
-        if isinstance(given_ids, list) and len(given_ids) >= self.max_model_len:  # before each of them is looked at
+        if (
+            isinstance(given_ids, Sized) and getattr(given_ids, "ndim", 1) and len(given_ids) >= self.max_model_len
+        ):  # before each of them is looked at
             raise ContextLengthError(str(len(given_ids)), self.max_model_len)
-        token_ids = self.check_tokens("a prompt token id", given_ids)
-        if not token_ids:
+        if not (token_ids := self.check_tokens("a prompt token id", given_ids)):
             raise BraidError("the prompt is empty")
-        if len(token_ids) >= self.max_model_len:
-            raise ContextLengthError(str(len(token_ids)), self.max_model_len)
         self.check_tokens("a logit_bias token id", params.logit_bias or ())
         self.check_tokens("a stop token id", params.stop_token_ids or ())
         for name in ("logprobs", "prompt_logprobs"):
-            check.integer(name, getattr(params, name) or 0, -1, self._vocab_size)
+            check.integer(name, getattr(params, name) or 0, -1, self.vocab_size)
         constraint = self._constraint(params, calls, start, token_ids) if params.structured_outputs or calls else None
         shared: dict[str, Any] = {
             "seed": self._random.getrandbits(64) if params.seed is None else params.seed,
@@ -111,7 +110,7 @@ class PromptReader:
     def _vocabulary(self) -> "Vocabulary":
         from braid.text.constraint import Vocabulary
 
-        return Vocabulary(self.tokenizer, self._vocab_size, self._eos_tokens)
+        return Vocabulary(self.tokenizer, self.vocab_size, self._eos_tokens)
 
     def _constraint(
         self, params: SamplingParams, calls: ToolRule | None, start: Start | None, token_ids: list[int]
@@ -131,6 +130,11 @@ class PromptReader:
         }:
             raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
         ids = given["prompt_token_ids"] if "prompt_token_ids" in given else self.encode(given["prompt"])
+        ids = (
+            list(itertools.islice(ids, self.max_model_len))
+            if isinstance(ids, Iterable) and not isinstance(ids, Sized)
+            else ids
+        )
         return given.get("prompt"), ids, None, given.get("cache_salt")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -144,7 +148,7 @@ class PromptReader:
             raise ContextLengthError(f"more than {count}", self.max_model_len)
 
     def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
-        size = self._vocab_size
+        size = self.vocab_size
         listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if not isinstance(listed, Iterable):
             raise BraidError(f"token ids must be a list, not {type(tokens).__name__}")

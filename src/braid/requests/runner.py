@@ -38,6 +38,7 @@ class Runner:
         self._commands: SimpleQueue[Callable[[Ledger], None] | None] = SimpleQueue()
         self._open: dict[Request, tuple[Subscription, int]] = {}
         self._mail: list[tuple[Subscription, Report | Exception]] = []
+        self._touched: list[Request] = []  # since the last mail; the queue may be far longer
         self._lock, self.is_alive = threading.Lock(), True
         self._thread = threading.Thread(target=self._run, args=(ledger,), name="braid-engine", daemon=True)
         self._thread.start()
@@ -60,6 +61,7 @@ class Runner:
         def abort(ledger: Ledger) -> None:
             for request in filter(self._open.__contains__, requests):
                 ledger.abort(request)
+                self._touched.append(request)
 
         self._commands.put(abort)
 
@@ -78,11 +80,12 @@ class Runner:
     def _run(self, ledger: Ledger) -> None:
         try:
             while self._obey(ledger):
-                self._publish(ledger)  # the gauges count what has just arrived
+                self._publish(ledger)  # aborts, and the gauges of what has just arrived
+                if not self._open and not ledger.engine.has_work:
+                    continue
                 try:
-                    ledger.step()
+                    self._touched += ledger.step()
                 except EngineError as error:  # its ranks are gone
-                    logger.error("%s", error)
                     self._fail(ledger, str(error))
                 except Exception:
                     logger.exception("a step failed; its requests end with an error")
@@ -113,8 +116,10 @@ class Runner:
             ledger.abort(request)
 
     def _publish(self, ledger: Ledger) -> None:
-        for request, (subscription, index) in list(self._open.items()):
-            if request.has_news:
+        touched, self._touched = self._touched, []
+        for request in touched:
+            if request in self._open and request.has_news:
+                subscription, index = self._open[request]
                 try:
                     self._mail.append((subscription, (index, request.report())))
                 except BraidError as error:

@@ -28,13 +28,13 @@ logger = logging.getLogger("braid")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host: str
-    port: int
-    api_keys: Sequence[str]
-    allowed_origins: Sequence[str]
     max_body_bytes: int
     max_requests: int  # running and queued
-    shutdown_timeout: float
+    host: str = "127.0.0.1"
+    port: int = 0
+    api_keys: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    shutdown_timeout: float = 0
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
@@ -79,7 +79,10 @@ def serve(settings: Settings, load: Callable[[], Service]) -> None:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         with suppress(KeyboardInterrupt):
             logger.info("serving %s at http://%s:%d", ", ".join(service.names), host, listener.getsockname()[1])
-            while thread.is_alive():
+            while thread.is_alive() and not service.failure:
+                time.sleep(0.2)
+            logger.error("%s", service.failure or "the HTTP server has stopped")
+            while thread.is_alive():  # to tell clients why
                 time.sleep(0.2)
         server.should_exit = True
         logger.info("shutting down; running requests have %g seconds to finish", settings.shutdown_timeout)

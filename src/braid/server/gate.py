@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from braid.server.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics", "/version")
-_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
+GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _UPLOAD_SECONDS = 60
 
 
@@ -34,7 +34,7 @@ class Gate:
                 has_started, MutableHeaders(scope=message)["x-request-id"] = True, request_id
             await send(message)
 
-        is_counted = path in _GENERATING_PATHS
+        is_counted = path in GENERATING_PATHS
         self._num_requests += is_counted
         try:
             if self._keys and path not in _OPEN_PATHS:

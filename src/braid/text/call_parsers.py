@@ -24,13 +24,21 @@ def unfinished(text: str, *markers: str) -> int:
     return next((size for size in sizes if any(marker.startswith(text[-size:]) for marker in markers)), 0)
 
 
-class CallParser(ABC):
+class Reader:
+    _text = ""  # not yet given out
+
+    def _take(self, count: int) -> str:
+        taken, self._text = self._text[:count], self._text[count:]
+        return taken
+
+
+class CallParser(Reader, ABC):
     """`_run` reads on as far as it can, and yields None when it needs more. What turns out to be no call is content."""
 
     def __init__(self, marker: str) -> None:
         self.rest: str | None = None  # what follows the calls, once they are over
         self.has_call = False
-        self._marker, self._text, self._steps = marker, "", self._run()
+        self._marker, self._steps = marker, self._run()
 
     def feed(self, text: str) -> list[Part]:
         self._text += text
@@ -41,10 +49,6 @@ class CallParser(ABC):
 
     @abstractmethod
     def _run(self) -> Iterator[Part | None]: ...
-
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        return taken
 
     def _peek(self, *words: str) -> str | None:
         """The word that comes next after blanks, "" if it is none of them, or None if it is too early to say."""

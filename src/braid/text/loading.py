@@ -7,7 +7,8 @@ from pathlib import Path
 import tokenizers
 
 from braid.checkpoint import Config
-from braid.checkpoint.config import read_config, read_text
+from braid.checkpoint.config import read_config
+from braid.checkpoint.files import read_text
 from braid.checkpoint.gguf_file import read_metadata
 from braid.errors import BraidError
 from braid.text.gguf_vocabulary import build_tokenizer
@@ -17,7 +18,7 @@ from braid.text.tokenizer import Tokenizer
 def load_tokenizer(path: Path, metadata: Config | None = None, chat_template: str | None = None) -> Tokenizer | None:
     """None if the checkpoint has none. `metadata` saves reading a GGUF header again."""
     if path.is_dir():
-        if not (path / "tokenizer.json").exists():
+        if not os.path.lexists(path / "tokenizer.json"):
             return None
         settings = read_config(path / "tokenizer_config.json", optional=True)
         settings = settings.with_defaults(**read_config(path / "special_tokens_map.json", optional=True).values)
@@ -58,7 +59,7 @@ def _named_tokens(settings: Config) -> dict[str, str]:
 
 
 def _templates(folder: Path, settings: Config) -> dict[str, str]:
-    if (folder / "chat_template.jinja").exists():
+    if os.path.lexists(folder / "chat_template.jinja"):
         return {"default": read_text(folder / "chat_template.jinja")}
     if "chat_template" not in settings:
         settings = read_config(folder / "chat_template.json", optional=True)

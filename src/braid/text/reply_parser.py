@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from braid.text.call_parsers import CallParser, Part, parser_for, unfinished
+from braid.text.call_parsers import CallParser, Part, Reader, parser_for, unfinished
 from braid.text.dialect import CALL, CALL_END, GRANITE_CALL, THINK, THINK_END, Dialect, Start, Tools
 
 _OPENING = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
 _WHOLE_CALLS = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+\s*", re.DOTALL)
+_CALLS_BEGUN = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+(?:\s*{_OPENING}(?={THINK_END}))?", re.DOTALL)
+_OPEN_CALL = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+\s*{_OPENING}", re.DOTALL)
 
 
 def _may_end_in_calls(text: str) -> bool:
@@ -19,12 +21,12 @@ def _may_end_in_calls(text: str) -> bool:
     return CALL.startswith(rest) or THINK_END.startswith(rest) or rest.rstrip() == THINK_END
 
 
-class ReplyParser:
+class ReplyParser(Reader):
     def __init__(self, dialect: Dialect, start: Start, tools: Tools) -> None:
         self._dialect, self._tools = dialect, tools
         self._markers = (CALL, GRANITE_CALL)[: 1 + (dialect.call_form == "granite")] if tools else ()
         self._state: Start | CallParser = start
-        self._text = ""  # not yet given out
+        self._is_in_thought_call = False
         self._skipped = "\n" * (start == "thinking")  # characters to drop from the beginning of what comes next
 
     @property
@@ -33,6 +35,8 @@ class ReplyParser:
 
     def feed(self, text: str) -> list[Part]:
         self._text += text
+        if self._is_in_thought_call and ">" not in text:  # only a tag can change that, so it is not read again
+            return []
         return [part for part in self._parse(final=False) if part.text]
 
     def finish(self, is_complete: bool) -> list[Part]:
@@ -56,10 +60,6 @@ class ReplyParser:
             if (self._state, len(self._text)) == before:
                 return
 
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        return taken
-
     def _until(self, markers: tuple[str, ...], blanks: str, final: bool) -> tuple[str, str | None]:
         """Takes the text before the first marker, less the blanks that may lead up to one."""
         found = min(((at, marker) for marker in markers if (at := self._text.find(marker)) >= 0), default=None)
@@ -80,7 +80,9 @@ class ReplyParser:
         if marker == THINK_END:
             self._state, self._text, self._skipped = "answer", self._text.partition(marker)[2], "\n"
         elif marker and (final or not _may_end_in_calls(self._text)):
-            text += self._take(self._text.index(marker) + len(marker))
+            calls = _CALLS_BEGUN.match(self._text)  # no later marker among these could end otherwise
+            text += self._take(max(self._text.index(marker) + len(marker), len(calls[0].rstrip()) if calls else 0))
+        self._is_in_thought_call = self.is_thinking and bool(_OPEN_CALL.fullmatch(self._text))
         return [Part("reasoning", text)]
 
     def _calls_in_reasoning(self) -> list[Part]:

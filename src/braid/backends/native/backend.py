@@ -6,31 +6,45 @@ import numpy as np
 from numpy.typing import NDArray
 
 from braid import system
+from braid.backends import Setup
 from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
 from braid.backends.native.replay import Pass
-from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, CacheSpec, Unit
+from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
-from braid.ops import Collectives, Experts, Forward, Mlp, State
+from braid.errors import BraidError
+from braid.ops import Experts, Forward, Mlp, State
 from braid.sampling import Draw, Logprobs, Sample
 
 
 class NativeBackend:
-    def __init__(self, num_threads: int, cache: CacheSpec, peers: Collectives[Any] | None = None) -> None:
+    def __init__(self, setup: Setup) -> None:
+        if setup.device not in ("cpu", "auto"):
+            raise BraidError(f"the native backend runs on the cpu, not on {setup.device}")
+        num_threads = setup.num_threads
         instruction_set, self._kernels = load_kernels()
         assert self._kernels.PAGE_TOKENS == PAGE_TOKENS and self._kernels.STRIP_TOKENS == STRIP_TOKENS
         self.description = f"native ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         placement = system.place_threads(num_threads)
         self._workspace = self._kernels.Workspace(num_threads, placement.cpus)
         self._parameters = Parameters(self._kernels, num_threads, placement.nodes)
-        self._cache = Cache(self._kernels, cache)
-        self._peers, self._passes = peers, list[Pass]()
+        self._cache = Cache(self._kernels, setup.cache)
+        self._peers, self._passes = setup.peers, list[Pass]()
+
+    def memory(self) -> system.Memory:
+        return system.host_memory()
+
+    def keep_on_host(self, weights: Sequence[Weight], mapped: bool | None) -> None:
+        """They all are."""
 
     def weight_bytes(self, weight: Weight) -> int:
         self._parameters.check_format(weight)
         return weight.num_bytes
+
+    def loaded_bytes(self) -> int:
+        return self._parameters.loaded_bytes
 
     def mappable_bytes(self, weight: Weight) -> int:
         """Zeros and block scales are unpacked into memory, and take up to a sixteenth."""
@@ -61,7 +75,9 @@ class NativeBackend:
         for gone in set(experts.mlps) - set(mlps):
             self._parameters.forget(gone)
         experts.mlps = mlps
-        self._passes[0].replace_parameters(experts, [self._parameters.mlp(mlp) for mlp in mlps])
+        parameters = [self._parameters.mlp(mlp) for mlp in mlps]
+        for each in self._passes:
+            each.replace_parameters(experts, parameters)
         self._parameters.read_weights()
 
     def take_profile(self) -> dict[str, NDArray[np.float64]]:
@@ -72,6 +88,9 @@ class NativeBackend:
             for name, figures in zip(names, each.take_profile(), strict=False):
                 totals[name] += figures
         return totals
+
+    def to_numpy(self, tensor: Any) -> NDArray[np.float32]:
+        return np.asarray(tensor.read())
 
     def sample(self, logits: Any, draws: list[Draw]) -> list[Sample]:
         return [

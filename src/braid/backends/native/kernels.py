@@ -5,11 +5,15 @@ import os
 from typing import Any
 
 from braid import validation as check
+from braid.errors import BraidError
 
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor can run, best first."""
-    return tuple(importlib.import_module(f"{__package__}._portable").supported_instruction_sets())
+    try:
+        return tuple(importlib.import_module(f"{__package__}._portable").supported_instruction_sets())
+    except ModuleNotFoundError:
+        raise BraidError("this copy of Braid has no compiled kernels: install it with pip") from None
 
 
 def load_kernels() -> tuple[str, Any]:

@@ -36,6 +36,7 @@ class Parameters:
         self._matrices: dict[Weight, Any] = {}
         self._unread: list[Weight] = []
         self.mapped: set[Weight] = set()
+        self.loaded_bytes = 0
 
     def check_format(self, weight: Weight) -> None:
         if weight.format.name not in self._kernels.FORMATS and weight.view:
@@ -100,13 +101,14 @@ class Parameters:
             logger.warning("the system does not let the weights be spread over its NUMA nodes; decoding may be slower")
         self._unread = []
         with ThreadPoolExecutor(min(self._num_threads, 8)) as pool:
-            for _ in pool.map(self._fill, tasks):  # an error or an interrupt cancels the tasks that are left
-                pass
+            for size in pool.map(self._fill, tasks):  # an error or an interrupt cancels the tasks that are left
+                self.loaded_bytes += size
 
-    def _fill(self, chunks: list[tuple[Weight, int, int]]) -> None:
+    def _fill(self, chunks: list[tuple[Weight, int, int]]) -> int:
         for weight, start, stop in chunks:
             if weight.format.scale and weight.view:  # the kernels transpose faster than NumPy does
                 parts = weight.view(start, stop, False)
             else:
                 parts = weight.format.split(weight.read(start, stop), weight.num_columns)
             self._matrices[weight].fill(start, self._stored(parts))
+        return sum((stop - start) * weight.row_bytes for weight, start, stop in chunks)

@@ -76,7 +76,8 @@ class Recorder:
     def gated_mlp(self, x: Value, mlp: Mlp) -> Value:
         return self._record("gated_mlp", x, self._parameters.mlp(mlp), width=x.width)
 
-    def rope(self, x: Value, rope: Rope, batch: Batch) -> Value:
+    def rope(self, x: Value, rope: Rope, batch: Batch, norm: Norm | None = None) -> Value:
+        x = self.norm(x, norm) if norm else x
         if rope not in self._angles:
             frequencies = rope.frequencies.tolist()
             self._angles[rope] = self._record("rope_angles", frequencies, rope.amplitude, width=2 * len(frequencies))

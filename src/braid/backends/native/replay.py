@@ -1,5 +1,6 @@
 """A recorded forward pass: its buffers, and its ops as programs that run in C++."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,6 +46,10 @@ def _plan_buffers(kernels: Any, calls: list[Call], result: Value) -> dict[Value,
     return buffers
 
 
+def _replay(program: Any, workspace: Any, batch: Batch) -> None:
+    program.replay(workspace, batch, threading.current_thread() is threading.main_thread())
+
+
 class Pass:
     """On one rank it is one program. Collectives part it into several."""
 
@@ -73,7 +78,7 @@ class Pass:
                 ops.append(getattr(kernels, kernel)(*bound))
             if not in_python:
                 self._programs.append(kernels.Program(ops))
-                self._steps.append(partial(self._programs[-1].replay, workspace))
+                self._steps.append(partial(_replay, self._programs[-1], workspace))
 
     def __call__(self, batch: Batch) -> Any:
         for step in self._steps:
@@ -81,6 +86,8 @@ class Pass:
         return self._result
 
     def replace_parameters(self, key: object, parameters: list[Any]) -> None:
+        if key not in self._replaceable:
+            return
         program, index, kernel, arguments = self._replaceable[key]
         self._programs[program].replace(index, kernel(*(parameters if each is None else each for each in arguments)))
 

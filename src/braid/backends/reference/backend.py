@@ -1,16 +1,21 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from braid import system
+from braid.backends import Setup
 from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.sample import sample_row
-from braid.batch import PAGE_TOKENS, Batch, CacheSpec, Unit
+from braid.batch import PAGE_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
 from braid.errors import BraidError
-from braid.ops import Collectives, Conv, Experts, Forward, Hidden, KVState, Mlp, State
+from braid.ops import Conv, Experts, Forward, Hidden, KVState, Mlp, State
 from braid.sampling import Draw, Sample
 
 
@@ -26,19 +31,35 @@ def _unit_shape(state: State, max_drafts: int) -> tuple[int, ...]:
 
 
 class ReferenceBackend:
-    def __init__(
-        self, device: str, num_threads: int, cache: CacheSpec, peers: Collectives[Tensor] | None = None
-    ) -> None:
+    ops_type = ReferenceOps
+    default_device = "cpu"
+
+    def __init__(self, setup: Setup) -> None:
+        device = self.default_device if setup.device == "auto" else setup.device
         try:
-            torch.empty(1, device=device)
+            self.ops = self.ops_type(torch.empty(1, device=device).device, setup.cache.type, setup.peers)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise BraidError(f"the device {device} is not usable: {str(error).splitlines()[0]}") from None
-        self.description = f"reference ({device})"
-        self.ops = ReferenceOps(torch.device(device), cache.type, peers)
-        self._num_threads, self._cache = num_threads, cache
+        self.description = f"{type(self).__name__.removesuffix('Backend').lower()} ({device})"
+        self._setup, self._cache = setup, setup.cache
+
+    def memory(self) -> system.Memory:
+        if (device := self.ops.device).type != "cuda":
+            return system.host_memory()
+        torch.cuda.empty_cache()  # of an engine that is closed
+        return system.Memory(
+            str(torch.cuda.get_device_properties(device).uuid), torch.cuda.mem_get_info(device)[0], True
+        )
+
+    def keep_on_host(self, weights: Sequence[Weight], mapped: bool | None) -> None:
+        if self.ops.device.type != "cpu":
+            raise BraidError("cpu_moe needs the triton backend")
 
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.num_rows * weight.num_columns
+
+    def loaded_bytes(self) -> int:
+        return sum(each.nbytes for each in list(self.ops.weights.values()))
 
     def mappable_bytes(self, weight: Weight) -> int:
         return 0
@@ -60,9 +81,12 @@ class ReferenceBackend:
         """A tensor cannot give back a part of itself, so here each pool may come to take the whole budget."""
 
     def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
+        return self._loaded(partial(forward, self.ops))
+
+    def _loaded(self, forward: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
         def run(batch: Batch) -> Tensor:
             with self._running():
-                return forward(self.ops, batch)
+                return forward(batch)
 
         run(Batch.empty())  # loads the weights
         return run
@@ -73,6 +97,9 @@ class ReferenceBackend:
                 self.ops.weights.pop(layer.weight, None)
         experts.mlps = mlps
 
+    def to_numpy(self, tensor: Tensor) -> NDArray[np.float32]:
+        return tensor.cpu().numpy().copy()
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[Sample]:
         with self._running():
             return [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
@@ -81,9 +108,9 @@ class ReferenceBackend:
     def _running(self) -> Iterator[None]:
         """PyTorch's thread count belongs to the process, so it is put back."""
         before = torch.get_num_threads()
-        torch.set_num_threads(self._num_threads)
+        torch.set_num_threads(self._setup.num_threads)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.cuda.device(self.ops.device.index if self.ops.device.type == "cuda" else -1):
                 yield
         finally:
             torch.set_num_threads(before)

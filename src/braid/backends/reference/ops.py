@@ -28,7 +28,8 @@ class ReferenceOps:
         self.hidden_rows = torch.empty(0)
         self.weights: dict[Weight, Tensor] = {}
 
-    def _floats(self, weight: Weight) -> Tensor:
+    def floats(self, weight: Weight) -> Tensor:
+        """The whole weight on the device, where it then stays."""
         if weight not in self.weights:
             self.weights[weight] = torch.from_numpy(weight.to_floats()).to(self.device)
         return self.weights[weight]
@@ -65,7 +66,7 @@ class ReferenceOps:
         """[rows, heads, width], rounded as the cache's type demands, though still in float32."""
         heads: Tensor = x.unflatten(1, (num_heads, -1))
         if self._cache_type == "fp8":
-            scale = self._floats(scales)[:, None] if scales else 1.0
+            scale = self.floats(scales)[:, None] if scales else 1.0
             return (heads / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
         if self._cache_type == "int8":
             peaks = heads.abs().amax(-1, keepdim=True).clamp(2**-14, 65504).half().float()
@@ -75,7 +76,7 @@ class ReferenceOps:
     def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Tensor:
         rows = self._indices(batch.token_ids) - (first_token or 0)
         own = rows if first_token is None else rows.clamp(0, table.num_rows - 1)
-        return (self._floats(table)[own] * scale).where((own == rows)[:, None], 0)
+        return (self.floats(table)[own] * scale).where((own == rows)[:, None], 0)
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x[self._indices(batch.logit_rows)]
@@ -87,7 +88,7 @@ class ReferenceOps:
         return x.new_full((len(x), width), -torch.inf).index_copy(1, self._indices(columns), x)
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
-        return x + scale * y
+        return x.add(y, alpha=scale)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()
@@ -97,13 +98,13 @@ class ReferenceOps:
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         heads: Tensor = x.unflatten(1, (-1, norm.weight.num_columns))
-        result = self._floats(norm.weight) * (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + norm.eps))
+        result = self.floats(norm.weight) * (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + norm.eps))
         return result.flatten(1)
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         return [
             layer.scale
-            * functional.linear(x, self._floats(layer.weight), self._floats(layer.bias) if layer.bias else None)
+            * functional.linear(x, self.floats(layer.weight), self.floats(layer.bias) if layer.bias else None)
             for layer in layers
         ]
 
@@ -117,8 +118,8 @@ class ReferenceOps:
         gate, up = self.linear(x, mlp.gate, mlp.up)
         return self.linear(_ACTIVATIONS[mlp.activation](gate) * up, mlp.down)[0]
 
-    def rope(self, x: Tensor, rope: Rope, batch: Batch) -> Tensor:
-        pairs = len(rope.frequencies)
+    def rope(self, x: Tensor, rope: Rope, batch: Batch, norm: Norm | None = None) -> Tensor:
+        x, pairs = self.norm(x, norm) if norm else x, len(rope.frequencies)
         angles = self._indices(batch.positions[self._tokens(x, batch)])[:, None, None] * torch.from_numpy(
             rope.frequencies
         ).to(self.device)
@@ -136,7 +137,7 @@ class ReferenceOps:
             self._as_cached(v, state.num_heads, state.value_scales),
         )
         new = torch.cat([k, v], dim=-1)
-        sink = self._floats(sinks).view(*q.shape[1:3], 1, 1) if sinks else q.new_tensor(-torch.inf)
+        sink = self.floats(sinks).view(*q.shape[1:3], 1, 1) if sinks else q.new_tensor(-torch.inf)
         out = q.new_empty(*q.shape[:-1], state.value_width)
         tokens, window = self._tokens(q, batch), state.window or 2**31 - 1
         for (begin, end), table in zip(pairwise(batch.row_starts), batch.page_starts, strict=False):
@@ -155,7 +156,7 @@ class ReferenceOps:
         return out.flatten(1)
 
     def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
-        taps, out = self._floats(conv.weight).T, torch.empty_like(x)
+        taps, out = self.floats(conv.weight).T, torch.empty_like(x)
 
         def step(earlier: Tensor, row: int) -> Tensor:
             inputs = torch.cat([earlier, x[row, None]])
@@ -173,7 +174,7 @@ class ReferenceOps:
         q, k = (each.unflatten(1, (-1, 1, rule.key_width))[:, key_heads] for each in (q, k))  # [rows, heads, 1, width]
         q, k = (each * torch.rsqrt(each.square().sum(-1, keepdim=True) + 1e-6) for each in (q, k))
         v = v.unflatten(1, (-1, 1, rule.value_width))
-        decay = (-self._floats(rule.rates) * functional.softplus(a + self._floats(rule.rate_biases))).exp()
+        decay = (-self.floats(rule.rates) * functional.softplus(a + self.floats(rule.rate_biases))).exp()
         beta, out = b.sigmoid(), torch.empty_like(v)
 
         def step(state: Tensor, row: int) -> Tensor:
@@ -201,7 +202,7 @@ class ReferenceOps:
 
     def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
         shares = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
-        groups = (shares + self._floats(router.bias) if router.bias else shares).unflatten(1, (router.num_groups, -1))
+        groups = (shares + self.floats(router.bias) if router.bias else shares).unflatten(1, (router.num_groups, -1))
         if router.top_groups < router.num_groups:
             worst = groups.topk(2).values.sum(-1).argsort(descending=True)[:, router.top_groups :]
             groups = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)

@@ -1,5 +1,7 @@
 """`Draw`, spelled out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,17 +22,21 @@ def _noise(key: int, count: int) -> Tensor:
     return torch.from_numpy(-np.log1p(-((bits >> 1) + 0.5) / 2**31))
 
 
-def _adjust(logits: Tensor, draw: Draw) -> Tensor:
-    scores, repeated = logits.clone(), torch.tensor(draw.repeated, dtype=torch.int64)
-    for token, bias in draw.biases:
-        scores[token] += bias
+def adjusted(logits: Tensor, draw: Draw) -> Tensor:
+    """On the logits' own device."""
+    scores, repeated = logits.clone(), logits.new_tensor(draw.repeated, dtype=torch.int64)
+
+    def add(pairs: Sequence[tuple[int, float]], sign: int) -> None:
+        tokens = logits.new_tensor([token for token, _ in pairs], dtype=torch.int64)
+        scores.index_add_(0, tokens, logits.new_tensor([value for _, value in pairs]), alpha=sign)
+
+    add(draw.biases, 1)
     before = scores[repeated]
     scores[repeated] = torch.where(before > 0, before / draw.repetition_penalty, before * draw.repetition_penalty)
-    for token, penalty in draw.penalties:
-        scores[token] -= penalty
+    add(draw.penalties, -1)
     if draw.allowed:
         bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
-        scores[torch.from_numpy(bits == 0)] = -torch.inf
+        scores.masked_fill_(torch.from_numpy(bits == 0).to(scores.device), -torch.inf)
     return scores
 
 
@@ -48,14 +54,18 @@ def _choose(scores: Tensor, draw: Draw) -> int:
 
 
 def sample_row(logits: Tensor, draw: Draw) -> Sample:
-    scores = _adjust(logits, draw)
-    if not scores.max().isfinite():
+    scores = adjusted(logits, draw)
+    return described(logits, _choose(scores, draw) if scores.max().isfinite() else -1, draw)
+
+
+def described(logits: Tensor, chosen: int, draw: Draw) -> Sample:
+    if chosen < 0:
         return Sample(-1)
-    token = draw.given_token if draw.given_token >= 0 else _choose(scores, draw)
+    token = draw.given_token if draw.given_token >= 0 else chosen
     if draw.num_logprobs is None:
         return Sample(token)
     logprobs = logits.log_softmax(0)
     top = logits.argsort(descending=True, stable=True)[: max(draw.num_logprobs, 0)]
     values = logprobs if draw.num_logprobs < 0 else logprobs[top]
     rank = 1 + int((logits > logits[token]).sum())
-    return Sample(token, Logprobs(float(logprobs[token]), rank, top.int().numpy(), values.numpy()))
+    return Sample(token, Logprobs(float(logprobs[token]), rank, top.int().cpu().numpy(), values.cpu().numpy()))

@@ -56,11 +56,12 @@ template <class Vector, class From, class To>
 }
 
 [[gnu::noinline]] inline __m512i dpbusd(__m512i sums, __m512i a, __m512i b) {
-  return build<__m512i, uint32_t>([all = items<uint32_t>(sums), x = items<uint8_t>(a), y = items<int8_t>(b)](size_t at) {
-    uint32_t sum = all[at];
-    for (size_t byte = 4 * at; byte < 4 * at + 4; ++byte) sum += x[byte] * y[byte];
-    return sum;
-  });
+  return build<__m512i, uint32_t>(
+      [all = items<uint32_t>(sums), x = items<uint8_t>(a), y = items<int8_t>(b)](size_t at) {
+        uint32_t sum = all[at];
+        for (size_t byte = 4 * at; byte < 4 * at + 4; ++byte) sum += x[byte] * y[byte];
+        return sum;
+      });
 }
 
 }  // namespace emulated

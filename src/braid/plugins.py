@@ -1,0 +1,6 @@
+"""What another package needs to add a backend. docs/backends.md shows how. This module is public, and needs PyTorch."""
+
+from braid.backends.reference import ReferenceBackend
+from braid.backends.reference.ops import ReferenceOps
+
+__all__ = ["ReferenceBackend", "ReferenceOps"]

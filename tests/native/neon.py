@@ -1,0 +1,24 @@
+"""The conformance suite in two halves, since PyTorch is too slow under emulation: `run` saves the NEON kernels'
+results, and `check` compares them with the reference backend's."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from braid.backends.native import kernels
+from braid.conformance import _compare
+from braid.conformance.cases import CASES
+from braid.conformance.trial import Trial
+
+half, path = sys.argv[1], Path(sys.argv[2])
+if half == "run":
+    from braid.backends.native import _neon
+
+    kernels.instruction_sets = _neon.supported_instruction_sets
+    assert kernels.load_kernels()[0] == "neon"
+    results = {name: list(case(Trial("native"))) for name, (case, _) in CASES.items() if name != "collectives"}
+    path.write_bytes(pickle.dumps(results))
+else:
+    for name, arrays in (results := pickle.loads(path.read_bytes())).items():
+        _compare("neon", name, arrays)
+    print(f"{len(results)} cases passed on NEON")

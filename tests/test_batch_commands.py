@@ -1,0 +1,127 @@
+"""`braid generate` and `braid perplexity`."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from braid import SamplingParams
+from braid.cli import main
+
+CHAT = [{"role": "user", "content": "Grüß\u2028dich"}]
+GOOD = [
+    "Once",
+    {"id": 7, "prompt": "Twice", "max_tokens": 3},
+    {"messages": CHAT},
+    {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"model": "other", "messages": CHAT}},
+    {"prompt_token_ids": [5, 6]},
+]
+
+
+def encode(lines):
+    return b"".join(
+        (line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode()) + b"\n" for line in lines
+    )
+
+
+@pytest.fixture
+def generate(folder, tmp_path):
+    def run(data, *flags):
+        (tmp_path / "in ä.jsonl").write_bytes(data)
+        files = ["--input", str(tmp_path / "in ä.jsonl"), "--output", str(run.output)]
+        return main(["generate", str(folder), *files, "--max-tokens=6", *(flags or ["--temperature=0"])])
+
+    run.output = tmp_path / "out.jsonl"
+    run.records = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
+    run.texts = lambda: [(each["line"], each.get("text")) for each in run.records()]
+    return run
+
+
+def test_every_form_gets_the_librarys_answer(generate, llm):
+    assert generate(b"\xef\xbb\xbf" + encode(GOOD).replace(b"\n", b"\r\n \r\n")) == 0
+    records, params = generate.records(), [SamplingParams(temperature=0, max_tokens=count) for count in (6, 3, 6)]
+    once, twice, ids = (
+        each.outputs[0].text for each in llm.generate(["Once", "Twice", tiny.as_prompt([5, 6])], params)
+    )
+    chat = llm.chat(CHAT, params[0])[0].outputs[0].text
+    assert generate.texts() == [(1, once), (3, twice), (5, chat), (7, None), (9, ids)]
+    assert records[1]["id"] == 7 and records[3]["custom_id"] == "a" and records[3]["error"] is None
+    assert records[3]["response"]["body"]["choices"][0]["message"]["content"] == chat
+
+
+def test_bad_lines_are_reported_and_can_be_mended(generate, capsys):
+    bad = [
+        b"{oops",
+        b'"caf\xe9"',
+        [1],
+        {"text": "a"},
+        {"prompt": "a", "top_p": 5},
+        "a" * 2000,
+        {"url": "/x", "body": {}},
+    ]
+    assert generate(encode([*bad, "Fine"])) == 1
+    log, causes = capsys.readouterr().err, ["JSON", "UTF-8", "object", "exactly one", "top_p", "context length", "url"]
+    for number, cause in enumerate(causes, 1):
+        assert f"line {number}: " in log and cause in generate.records()[number - 1]["error"]["message"]
+    before = generate.records()
+    assert generate(encode([bad[0], "Mended", *bad[2:], "Fine"])) == 1
+    assert generate.records()[:-1] == before[:1] + before[2:] and generate.records()[-1]["line"] == 2
+
+
+def test_it_resumes_from_any_byte(generate):
+    assert generate(encode(GOOD), "--seed=1") == 0
+    whole, expected = generate.output.read_bytes(), generate.texts()
+    for size in (0, 3, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) // 2, len(whole)):
+        generate.output.write_bytes(whole[:size])
+        assert generate(encode(GOOD), "--seed=1") == 0
+        assert generate.texts() == expected and generate.output.read_bytes().startswith(
+            whole[:size].rpartition(b"\n")[0]
+        )
+
+
+def test_no_other_file_is_harmed(generate, capsys):
+    generate(encode(GOOD))
+    for content, cause in ((generate.output.read_bytes(), "another line 1"), (b"my notes", "no result of")):
+        generate.output.write_bytes(content)
+        assert generate(encode(GOOD[::-1])) == 1 and cause in capsys.readouterr().err
+        assert generate.output.read_bytes() == content
+    assert generate('"Hello"'.encode("utf-16")) == 1 and "save it as UTF-8" in capsys.readouterr().err
+
+
+def test_ctrl_c_loses_and_repeats_nothing(folder, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_bytes(encode({"prompt": f"{number}", "max_tokens": 60, "ignore_eos": True} for number in range(600)))
+    arguments = ["generate", str(folder), "-i", str(source), "-o", str(output), "--max-num-seqs=4"]
+    with subprocess.Popen([sys.executable, "-m", "braid", *arguments], stderr=subprocess.PIPE) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130 and not process.stderr.read().strip()
+    assert 0 < output.read_bytes().count(b"\n") < 600 and main(arguments) == 0
+    assert [json.loads(line)["line"] for line in output.read_bytes().splitlines()] == list(range(1, 601))
+
+
+def test_perplexity_is_that_of_transformers(saved, tmp_path, capsys):
+    (model, folder), text = saved("qwen3"), "The quick brown föx.\n" * 5
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    tokens, losses = tiny.byte_tokenizer().encode(text).ids, []
+    for chunk in (tokens[:50], tokens[50:100]):
+        losses += torch.tensor(tiny.logits_of(model, chunk)).log_softmax(1)[range(25, 49), chunk[26:]].neg().tolist()
+
+    def measure(*flags):
+        assert main(["perplexity", str(folder), str(tmp_path / "a.txt"), "--chunk-tokens=50", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert measure()["perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
+    assert measure("--chunks=1")["num_scored_tokens"] == 24
+    same, fine, coarse = (
+        measure(f"--against={folder}", *flags)["kl_divergence"]
+        for flags in ([], ["--quantization=q8_0"], ["--quantization=q4_0"])
+    )
+    assert same == 0 < 10 * fine < coarse
