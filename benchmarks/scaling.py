@@ -82,9 +82,8 @@ def crowding(model: str) -> None:
     rounds = [[speed(*setting) for setting in settings] for _ in range(5)]
     print("| Threads | Busy neighbours | Decoding speed | Fair share |\n|---|---|---|---|")
     for index, (count, others) in enumerate(settings):
-        print(
-            f"| {count} | {others} | {median(each[index] / each[0] for each in rounds):.2f} | {count / (count + others):.2f} |"
-        )
+        ratio = median(each[index] / each[0] for each in rounds)
+        print(f"| {count} | {others} | {ratio:.2f} | {count / (count + others):.2f} |")
 
 
 if __name__ == "__main__":

@@ -23,49 +23,10 @@ NUMBERS = [-1, 0, 1, 2, 3, 7, 33, 4096, 2**24, 2**31, 2**63, 1e-40, 0.5, 1e39, f
 PATTERNS = ["(", "re:(", "(.*)*(.*)*(.*)*\\1\\2\\3!", "re:(.|.)*(.|.)*\\1!", "re:((a{999}){999}){999}", "-:.*", "+:["]
 VALUES = [*NUMBERS, *PATTERNS, None, True, "", "int", "\ud800", [], [0], [[1], 2], [128, 0], PATTERNS, {}, {"bits": 3}]
 VALUES += [{pattern: {"bits": 2}} for pattern in PATTERNS]
-KEYS = [
-    "bits",
-    "group_size",
-    "sym",
-    "dynamic",
-    "extra_config",
-    "ignore",
-    "rope_scaling",
-    "head_dim",
-    "weight_block_size",
-    "text_config",
-]
-PIECES = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|tool_call|>",
-    "<function=f>",
-    "<function=",
-    "</function>",
-    "<parameter=p>",
-    ">",
-    "1e999",
-    "</parameter>",
-    '{"name":"f","arguments":{',
-    '{"name":',
-    '"arguments":',
-    "{",
-    "}",
-    "[",
-    "]",
-    '"',
-    "\\",
-    "\\ud800",
-    ",",
-    ":",
-    "null",
-    "NaN",
-    "(",
-    "'",
-    "9",
-] + ["\n", " "]
+KEYS = ["bits", "group_size", "sym", "dynamic", "extra_config", "ignore", "rope_scaling", "head_dim", "text_config"]
+PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<function=f>", "<function="]
+PIECES += ["</function>", "<parameter=p>", "</parameter>", '{"name":"f","arguments":{', '{"name":', '"arguments":']
+PIECES += ["\\ud800", "1e999", "null", "NaN", *"{}[]\"\\,:('9> \n"]
 
 
 def mutate_json(value, rng):

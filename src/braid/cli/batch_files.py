@@ -97,7 +97,7 @@ def open_output(path: Path, lines: dict[int, bytes]) -> Iterator[Output]:
     is_stream = path.exists() and not path.is_file()
     try:
         with path.open("ab" if is_stream else "a+b") as file:
-            output = Output(path if is_stream else path.resolve(), file, lines)  # type: ignore[arg-type]
+            output = Output(path if is_stream else path.resolve(), file, lines)
             if not is_stream:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 output.resume()

@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    given = {"max_tokens": None} | sampling_options(parsed)
+    given = sampling_options(parsed)
+    given.setdefault("max_tokens", None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with LLM(parsed.model, **engine_options(parsed)) as llm:

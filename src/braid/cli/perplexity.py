@@ -67,7 +67,7 @@ def run(parsed: argparse.Namespace) -> None:
             losses += [-entry[token].logprob for entry, token in zip(ours, chunk[-len(ours) :], strict=True)]
             for own, theirs in zip(ours, _scored(other, chunk, -1) if other else (), strict=False):
                 divergences.append(float(np.exp(theirs._values) @ (theirs._values - own._values)))
-    perplexity = math.exp(min(np.mean(losses), 700))
+    perplexity = math.exp(min(float(np.mean(losses)), 700))
     figures = {
         "perplexity": perplexity,
         "standard_error": perplexity * float(np.std(losses)) / math.sqrt(len(losses)),

@@ -82,7 +82,8 @@ def _experts(trial: Trial) -> Results:
     def expert(*names: str, width: int = 256) -> Mlp:
         shapes = ((width, 256), (width, 256), (256, width))
         weights = (random_weight(name, *shape, trial.rng) for name, shape in zip(names, shapes, strict=True))
-        return Mlp(*(Linear(weight, floats(trial.normal(weight.num_rows)), 0.03) for weight in weights))
+        gate, up, down = (Linear(weight, floats(trial.normal(weight.num_rows)), 0.03) for weight in weights)
+        return Mlp(gate, up, down)
 
     mlps = [expert("Q4_K", "INT4", "Q6_K") for _ in range(3)] + [expert("BF16", "F16", "F32", width=40)]
     experts, router = Experts(mlps[1:]), Router(2, renormalize=True)
@@ -137,7 +138,7 @@ def _stateful(
 def _attention(
     trial: Trial, type: str, heads: int, group: int, widths: tuple[int, int], window: int | None, is_last: bool
 ) -> Results:
-    scales = [floats(trial.rng.uniform(0.01, 2, heads)) for _ in range(2)]
+    scales = floats(trial.rng.uniform(0.01, 2, heads)), floats(trial.rng.uniform(0.01, 2, heads))
     state, sinks = KVState(heads, *widths, window, *scales), floats(3 * trial.normal(heads * group)) if window else None
 
     def attend(ops: Any, batch: Batch, q: Any, k: Any, v: Any) -> Any:

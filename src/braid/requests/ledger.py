@@ -32,7 +32,7 @@ class Ledger:
             raise
 
     def _read(self, sequences: list[Sequence]) -> list[Request]:
-        requests = {}
+        requests: dict[Request, None] = {}
         for sequence in sequences:
             request, choice = self._choices[sequence]
             requests[request] = None

@@ -76,10 +76,10 @@ class ReplyParser(Reader):
         return []
 
     def _thinking(self, final: bool) -> list[Part]:
-        text, marker = self._until((THINK_END, *self._markers[:1]), "\n", final)
+        text, marker = self._until((THINK_END, *self._markers[: 0 if final else 1]), "\n", final)
         if marker == THINK_END:
             self._state, self._text, self._skipped = "answer", self._text.partition(marker)[2], "\n"
-        elif marker and (final or not _may_end_in_calls(self._text)):
+        elif marker and not _may_end_in_calls(self._text):
             calls = _CALLS_BEGUN.match(self._text)  # no later marker among these could end otherwise
             text += self._take(max(self._text.index(marker) + len(marker), len(calls[0].rstrip()) if calls else 0))
         self._is_in_thought_call = self.is_thinking and bool(_OPEN_CALL.fullmatch(self._text))

@@ -31,7 +31,7 @@ def _unit_shape(state: State, max_drafts: int) -> tuple[int, ...]:
 
 
 class ReferenceBackend:
-    ops_type = ReferenceOps
+    ops_type: type[ReferenceOps] = ReferenceOps
     default_device = "cpu"
 
     def __init__(self, setup: Setup) -> None:

@@ -22,8 +22,9 @@ class _Inbox(deque[Tensor]):
 
 class HostExperts:
     def __init__(self, num_threads: int) -> None:
-        self._inbox: Any = _Inbox()
-        self.backend = NativeBackend(Setup(num_threads=num_threads, peers=self._inbox))
+        inbox: Any = _Inbox()
+        self._inbox = inbox
+        self.backend = NativeBackend(Setup(num_threads=num_threads, peers=inbox))
         self._passes: dict[Experts, Callable[[Batch], Any]] = {}
         self._no_batch = Batch.empty()
 

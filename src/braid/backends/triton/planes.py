@@ -21,13 +21,13 @@ class Planes(NamedTuple):
 def unpack(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """Each run of bytes gives all their lowest fields, then all their next ones, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts & (2**bits - 1)).flatten(-3)
+    return torch.flatten(data.unflatten(-1, (-1, 1, run)) >> shifts & (2**bits - 1), -3)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """As a little-endian bit stream."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return ((codes & (2**bits - 1)).unflatten(-1, (-1, 8 // bits)) << shifts).sum(-1, dtype=torch.uint8)
+    return torch.sum((codes & (2**bits - 1)).unflatten(-1, (-1, 8 // bits)) << shifts, -1, dtype=torch.uint8)
 
 
 def _small(block: Tensor, has_minimum: bool, has_fifth: bool) -> Planes:

@@ -90,9 +90,7 @@ def encoding_of(format: Format, width: int) -> Encoding:
     sizes = [plane.shape[1] for plane in _planes(format, width, torch.zeros(1, size, dtype=torch.uint8))]
     *starts, end = accumulate(map(_aligned, sizes))
     places, low = [start if size else 0 for start, size in zip(starts, sizes[1:], strict=True)], _low_bits(bits)
-    encoding = Encoding(name, width, end, 0, low, bits - low, zero, group, unit, scale_type)
-    names = ("high", *Planes._fields[1:])
-    return Encoding(**vars(encoding) | {f"{name}_at": place for name, place in zip(names, places, strict=True)})
+    return Encoding(name, width, end, 0, low, bits - low, zero, group, unit, scale_type, *places)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -125,7 +123,7 @@ class Matrix:
         device, groups = self.data.device, weight.groups()
         order = None if groups is None else torch.from_numpy(np.argsort(groups, kind="stable")).to(device)
         for start in range(0, self.height, step := -(-_CHUNK_WEIGHTS // weight.num_columns)):
-            stored = np.require(weight.read(start, min(start + step, self.height)), requirements="CW")
+            stored = np.require(weight.read(start, min(start + step, self.height)), requirements=["C", "W"])
             rows, at = torch.from_numpy(stored).to(device), 0
             for plane in _planes(weight.format, weight.num_columns, rows, order) if self.encoding.low else [rows]:
                 self.rows[start : start + step, at : at + plane.shape[1]] = plane
