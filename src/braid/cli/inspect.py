@@ -35,11 +35,23 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _needs(plan: Plan) -> list[Needs]:
-    """Of each rank. Replicas are alike, unless they share experts."""
-    layout = plan.layout
-    count = layout.size // (1 if layout.spans_replicas else layout.data_size)
-    others = (Worker(plan.checkpoint, plan.options, layout.of_rank(rank), 1).needs() for rank in range(1, count))
-    return [plan.worker.needs(), *others] * (layout.size // count)
+    """Of each rank. Working one out takes seconds. In a stage the larger shares come first, so the ranks between two
+    equal ones are taken to be equal too."""
+    layout, known = plan.layout, {0: plan.worker.needs()}
+
+    def fill(ranks: list[int]) -> None:
+        for rank in {ranks[0], ranks[-1]} - known.keys():
+            known[rank] = Worker(plan.checkpoint, plan.options, layout.of_rank(rank), 1).needs()
+        if known[ranks[0]] == known[ranks[-1]]:
+            known.update(dict.fromkeys(ranks, known[ranks[0]]))
+        elif len(ranks) > 2:
+            fill(ranks[: len(ranks) // 2 + 1])
+            fill(ranks[len(ranks) // 2 :])
+
+    num_distinct = layout.size // (1 if layout.spans_replicas else layout.data_size)
+    for stage in range(layout.pipeline_size):
+        fill([rank for rank in layout.expert_ranks(stage) if rank < num_distinct])
+    return [known[rank % num_distinct] for rank in range(layout.size)]
 
 
 def _state(needs: Needs, length: int) -> dict[str, int]:

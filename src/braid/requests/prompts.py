@@ -77,9 +77,8 @@ class PromptReader:
         # A checked copy: the caller may have changed the fields, and may do so again.
         params = self.default_params() if params is None else dataclasses.replace(params)
         text, given_ids, start, salt = prompt if isinstance(prompt, ChatPrompt) else self._read(prompt)
-        if (
-            isinstance(given_ids, Sized) and getattr(given_ids, "ndim", 1) and len(given_ids) >= self.max_model_len
-        ):  # before each of them is looked at
+        given_ids = given_ids.tolist() if hasattr(given_ids, "tolist") else given_ids
+        if isinstance(given_ids, Sized) and len(given_ids) >= self.max_model_len:  # before each of them is looked at
             raise ContextLengthError(str(len(given_ids)), self.max_model_len)
         if not (token_ids := self.check_tokens("a prompt token id", given_ids)):
             raise BraidError("the prompt is empty")
@@ -149,10 +148,9 @@ class PromptReader:
 
     def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
         size = self.vocab_size
-        listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if not isinstance(listed, Iterable):
+        if not isinstance(tokens, Iterable):
             raise BraidError(f"token ids must be a list, not {type(tokens).__name__}")
         return [
             token if type(token) is int and 0 <= token < size else check.integer(name, token, 0, size - 1)
-            for token in listed
+            for token in tokens
         ]
