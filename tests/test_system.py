@@ -60,6 +60,10 @@ def test_threads_spread_over_sockets_only_when_they_must(tmp_path, monkeypatch):
     first, second = [*range(32), *range(64, 96)], [*range(32, 64), *range(96, 128)]
     assert system.place_threads(32, tmp_path) == ([], [])
     assert system.place_threads(48, tmp_path) == ([first] * 24 + [second] * 24, [0, 1])
+    bound = []
+    monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: bound.append(sorted(cpus)), raising=False)
+    assert [system.take_share(*each, tmp_path) for each in ((1, 2), (1, 4), (0, 100))] == [32, 16, 1]
+    assert bound == [second, first[16:32] + first[48:]]
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(second), raising=False)
     assert system.place_threads(64, tmp_path) == ([], [])
 

@@ -14,14 +14,18 @@ using Clock = std::chrono::steady_clock;
 // Long enough to bridge the Python between two steps.
 constexpr auto kPatience = std::chrono::milliseconds(1);
 
+// Until then the awaited thread is most likely running, and a yield would give a busy neighbour a whole time slice.
+constexpr auto kBeforeYielding = std::chrono::microseconds(150);
+
 // A run is claimed in this many pieces at most.
 constexpr int kMaxPieces = 1024;
 
 // Polls for kPatience at most. Yields now and then, in case the awaited thread needs this core.
 template <class Condition>
-bool spin_until(Condition holds) {
-  const auto deadline = Clock::now() + kPatience;
-  do {
+bool spin_until(int num_threads, Condition holds) {
+  static const int num_processors = int(std::thread::hardware_concurrency());
+  const auto start = Clock::now();
+  for (auto waited = Clock::duration{}; waited < kPatience; waited = Clock::now() - start) {
     for (int spin = 0; spin < 256; ++spin) {
       if (holds()) return true;
 #if defined(__x86_64__)
@@ -30,8 +34,8 @@ bool spin_until(Condition holds) {
       asm volatile("isb");
 #endif
     }
-    std::this_thread::yield();
-  } while (Clock::now() < deadline);
+    if (waited > kBeforeYielding || num_threads > num_processors) std::this_thread::yield();
+  }
   return false;
 }
 
@@ -85,7 +89,7 @@ void Pool::post(int count) {
 void Pool::post_and_work(int count) {
   post(count);
   work(job_.load(std::memory_order_relaxed), 0);
-  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; }))
+  while (!spin_until(size(), [this] { return unfinished_.load(std::memory_order_acquire) == 0; }))
     std::this_thread::sleep_for(std::chrono::microseconds(20));
 }
 
@@ -108,7 +112,7 @@ void Pool::work(Job job, int worker) {
 void Pool::serve(int worker) {
   for (Job seen{};;) {
     const auto posted = [&] { return job_.load() != seen; };
-    if (!spin_until(posted)) {
+    if (!spin_until(size(), posted)) {
       std::unique_lock lock(mutex_);
       ++num_asleep_;
       wake_.wait(lock, posted);

@@ -21,12 +21,12 @@ class Rank:
     def open(self, model: str, options: Options, layout: RankLayout, seat: Seat) -> tuple[Needs, Memory]:
         from braid.parallel.peers import TorchPeers
 
-        num_threads = system.take_share(seat.local_rank, seat.local_size)
+        num_threads = options.num_threads or system.take_share(seat.local_rank, seat.local_size)
         if options.device == "cuda":
             options = replace(options, device=f"cuda:{seat.gpu}")
         checkpoint = open_checkpoint(locate(model, options.revision), options.hf_overrides)
         peers = TorchPeers(layout, seat.open_store(), seat.address, options.device)
-        self._worker = Worker(checkpoint, options, layout, options.num_threads or num_threads, peers)
+        self._worker = Worker(checkpoint, options, layout, num_threads, peers)
         decoder, reports = self._worker.model, options.enable_eplb and layout.tensor_rank == 0
         self._mixtures = {number: each for number, each in decoder.mixtures.items() if number in decoder.own}
         self._reported: dict[int, Numbers] = {number: np.zeros(1, np.int64) for number in self._mixtures if reports}

@@ -33,9 +33,12 @@ def _usable_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
+def _core_of(root: Path, cpu: int) -> str | int:
+    return "".join(_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu
+
+
 def _num_cores(root: Path, cpus: Iterable[int]) -> int:
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({"".join(_words(root / siblings.format(cpu))) or cpu for cpu in cpus})
+    return len({_core_of(root, cpu) for cpu in cpus})
 
 
 def numa_nodes(root: Path = Path("/")) -> dict[int, list[int]]:
@@ -74,12 +77,15 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def take_share(index: int, count: int, root: Path = Path("/")) -> int:
-    """The cores of one of several equal processes. Where the nodes divide among them, it is bound to its own."""
-    cores, nodes = max(usable_cores(root) // count, 1), list(numa_nodes(root).values())
-    if len(nodes) > 1 and (count % len(nodes) == 0 or len(nodes) % count == 0):
-        own = nodes[index * len(nodes) // count :][: max(len(nodes) // count, 1)]
-        os.sched_setaffinity(0, [cpu for node in own for cpu in node])
-    return cores
+    """The cores of one of several equal processes. It is bound to them, node by node, if each can have its own: the
+    system would put processes that wake each other on one core. Under a quota it is left where it is."""
+    cores: dict[str | int, list[int]] = {}
+    for cpu in [cpu for cpus in numa_nodes(root).values() for cpu in cpus] or sorted(_usable_cpus()):
+        cores.setdefault(_core_of(root, cpu), []).append(cpu)
+    share = (num_usable := usable_cores(root)) // count
+    if share and num_usable == len(cores) and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [cpu for core in list(cores.values())[index * share :][:share] for cpu in core])
+    return max(share, 1)
 
 
 def available_memory(root: Path = Path("/")) -> int:

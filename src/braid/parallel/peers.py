@@ -4,7 +4,9 @@ No sum is left to the library, whose order of adding depends on where a number l
 would then depend on its neighbours.
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +24,22 @@ dist: Any = torch.distributed  # which declares no types
 _LARGE = 2**16  # numbers, from which a sum is bound by bandwidth and not by latency
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Gloo's thread spins on a lock that the computing thread may hold. If it took that thread's core whenever it woke,
+    a small collective would be several times as slow. Threads inherit the policy that prevents this."""
+    is_changed = False
+    with suppress(OSError, AttributeError):  # Linux only
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class _Group:
     """Stands apart from the process's default group, which belongs to the user."""
 
@@ -33,13 +51,25 @@ class _Group:
         else:
             gloo = dist.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout, options._threads = [gloo.create_device(hostname=address)], _PATIENCE, 1
-            self.library = gloo(store, self.rank, self.size, options)
+            options._timeout, options._threads = _PATIENCE, 1
+            with _starting_patient_threads():
+                options._devices = [gloo.create_device(hostname=address)]
+                self.library = gloo(store, self.rank, self.size, options)
 
     def exchange(self, rows: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> Tensor:
         """Consecutive rows go to each rank, and theirs come back in the order of the ranks."""
         received = rows.new_empty(sum(num_received), *rows.shape[1:])
-        self.library.alltoall_base(received, rows.contiguous(), list(num_received), list(num_sent)).wait()
+        if rows.is_cuda:
+            self.library.alltoall_base(received, rows.contiguous(), list(num_received), list(num_sent)).wait()
+            return received
+        # Gloo's own all-to-all passes through one more thread, which doubles the time of a small one.
+        sources, targets = rows.contiguous().split(list(num_sent)), received.split(list(num_received))
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        pending = [self.library.recv([targets[rank]], rank, 0) for rank in others if num_received[rank]]
+        pending += [self.library.send([sources[rank]], rank, 0) for rank in others if num_sent[rank]]
+        targets[self.rank].copy_(sources[self.rank])
+        for each in pending:
+            each.wait()
         return received
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
