@@ -36,7 +36,7 @@ def write_model(folder):
 def main(folder):
     write_model(folder)
     chat = [BRAID, "chat", folder, "--prompt", "\u0100\u0101", "--temperature", "0", "--max-tokens", "5"]
-    answer = subprocess.run(chat, check=True, capture_output=True, encoding="utf-8").stdout.strip()
+    answer = subprocess.run(chat, check=True, capture_output=True, encoding="utf-8").stdout.removesuffix("\n")
     with subprocess.Popen([BRAID, "serve", folder, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(match[0] for line in server.stderr if (match := re.search(r"http://\S+", line)))

@@ -56,8 +56,13 @@ struct FP8 : Floats<1> {
   static constexpr auto kName = "FP8";
   static constexpr bool kScaled = true;
 
-  // Placed in a float32, the bits mean 2^-120 times the number, which is half again as fast as load_e4m3. A scale of
-  // 256 or more overflows. Zen is slow on subnormal codes in a plain product, but not in a fused one.
+  static BRAID_INLINE F32 decode(Block block) { return load_e4m3(block.field(0)) * (block.scale * 256); }
+};
+
+// Placed in a float32, the bits mean 2^-120 times the number, which is half again as fast on Zen. A scale of 256 or
+// more overflows. Small codes are then subnormal: Zen takes those at full speed in a fused product, and Intel's
+// processors twenty times as slowly.
+struct FP8OnAmd : FP8 {
   static BRAID_INLINE F32 decode(Block block) {
     return fma(F32(U32(load_i8(block.field(0))) << 20 & 0x87f00000), block.scale * 0x1p120f, F32{});
   }

@@ -23,13 +23,16 @@ std::vector<std::string> supported_instruction_sets() {
   return names;
 }
 
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // AMD's own prefetcher is the faster one, and requests from further off would only fill the first-level cache's queue
 // of misses. Intel's does not run far enough ahead to hide a server's latency.
-size_t prefetch_bytes(int num_streams) {
-#if defined(__x86_64__)
-  if (__builtin_cpu_is("amd")) return 256;
-#endif
-  return 4096 / num_streams;
-}
+size_t prefetch_bytes(int num_streams) { return is_amd() ? 256 : 4096 / num_streams; }
 
 }  // namespace braid

@@ -88,7 +88,7 @@ class TorchPeers:
             own_store = dist.PrefixStore(name, store)
             return _Group(own_store, ranks, layout.rank, address, device) if len(ranks) > 1 else None
 
-        self._store, self.device = store, device
+        self._store, self.device = store, device  # a store that is written in Python must be kept alive
         stage, experts = layout.ranks(layout.replica, layout.stage), layout.expert_ranks(layout.stage)
         spans_replicas = layout.spans_replicas
         self._stage: _Group = group("stage", stage)
