@@ -8,7 +8,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 TOOLS := $(if $(filter .venv,$(VENV)),.venv/installed-dev)
-PYTEST := $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(VENV)/bin/pytest -n logical --maxprocesses 4 --dist worksteal
 NATIVE_TESTS := tests/test_kernels.py tests/test_sampling.py tests/test_conformance.py -k "not triton and not plugin"
 BEST_ISA = $(shell $(VENV)/bin/python -c "from braid.backends.native.kernels import *; print(instruction_sets()[0])")
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import torch.distributed
@@ -39,14 +39,22 @@ class Threads(Ranks):
             thread.shutdown(wait=False)
 
 
-def descendants(pid=None):
-    return [each for each in psutil.Process(pid).children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
+def descendants(pid=None, named=""):
+    """Those that live, and whose names begin so. Any may end while it is looked at."""
+    found = []
+    for each in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [each] * (each.status() != psutil.STATUS_ZOMBIE and each.name().startswith(named))
+    return found
 
 
 def addresses(processes):
-    """At either end of their sockets."""
-    ends = [end for process in processes for each in process.net_connections() for end in (each.laddr, each.raddr)]
-    return {end.ip.removeprefix("::ffff:") for end in ends if end}
+    """At either end of their sockets, with IPv6's loopback as IPv4's."""
+    ends = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            ends += [end for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
+    return {"127.0.0.1" if end.ip == "::1" else end.ip.removeprefix("::ffff:") for end in ends}
 
 
 @contextmanager

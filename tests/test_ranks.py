@@ -28,7 +28,10 @@ def wait_until(condition):
 
 
 def are_gone(processes):
-    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
+    try:
+        return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
+    except psutil.NoSuchProcess:  # just now, so look again
+        return False
 
 
 def alone(folder):
@@ -63,7 +66,7 @@ def test_a_program_needs_no_guard_and_its_death_ends_the_ranks(folder, tmp_path,
         assert json.loads(process.stdout.readline()) == alone(folder)
         started = descendants(process.pid)
         assert len(started) >= 2 and addresses([psutil.Process(process.pid), *started]) == {"127.0.0.1"}
-        agents = [each for each in started if each.name().startswith(("ray::Dashboard", "ray::RuntimeEnv"))]
+        agents = descendants(process.pid, ("ray::Dashboard", "ray::RuntimeEnv"))
         process.kill()
     wait_until(lambda: are_gone(set(started) - set(agents)))
     for agent in agents:  # which would try for a minute to report that Ray has died
@@ -109,7 +112,7 @@ def test_a_ray_cluster_of_two_nodes_serves(saved, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", address)
         with serving(folder, "--tensor-parallel-size", 2, "--distributed-executor-backend", "ray") as server:
             assert server.call("/v1/completions", GREEDY)[2]["choices"][0]["text"] == alone(folder)
-            ranks = [each for each in descendants(pid) if each.name().startswith("ray::_Actor")]
+            ranks = descendants(pid, "ray::_Actor")
             assert len({rank.ppid() for rank in ranks}) == len(ranks) == 2
             assert addresses([psutil.Process(server.process.pid), *descendants(pid)]) == {"127.0.0.1"}
             check_death(server, ranks)

@@ -9,7 +9,7 @@ from braid import system
 from braid.backends import choose_backend
 from braid.cache import CacheManager
 from braid.capacity import Budget, Capacity
-from braid.checkpoint import Checkpoint
+from braid.checkpoint import Checkpoint, locate
 from braid.engine import Engine, Executor
 from braid.engine.draft_length import AdaptiveLength, DraftLength
 from braid.engine.drafter import Drafter
@@ -38,10 +38,12 @@ class Started:
     balancer: Balancer | None = None
 
 
-def _portable(name: str | os.PathLike[str]) -> str:
-    """A Hub id, or a path that holds in another working directory."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) else os.fspath(name)
+def _portable(name: str | os.PathLike[str], revision: str | None, ranks: Ranks) -> str:
+    """A path that holds in another working directory. A Hub id stays one only for ranks that may be on other hosts."""
+    is_elsewhere = any(not seat.address.startswith("127.") for seat in ranks.seats)
+    if is_elsewhere and not os.path.exists(os.path.expanduser(name)):
+        return os.fspath(name)
+    return os.path.abspath(locate(name, revision))
 
 
 class Plan:
@@ -80,7 +82,7 @@ class Plan:
             return Started(self._engine(self.worker, budget, capacity), capacity.max_model_len)
         ranks = self._launch()
         try:
-            return self._start_ranks(ranks, _portable(name))
+            return self._start_ranks(ranks, _portable(name, self.options.revision, ranks))
         except BaseException:
             ranks.close()
             raise
@@ -99,11 +101,10 @@ class Plan:
         return Processes(Rank, self.layout.size)
 
     def _start_ranks(self, ranks: Ranks, name: str) -> Started:
-        layout, options, head = self.layout, self.options, self.options.speculation.model
-        if head:
-            options = replace(
-                options, speculative_config={**(options.speculative_config or {}), "model": _portable(head)}
-            )
+        layout, options, drafts = self.layout, self.options, self.options.speculation
+        if drafts.model:
+            head = _portable(drafts.model, drafts.revision, ranks)
+            options = replace(options, speculative_config={**(options.speculative_config or {}), "model": head})
         opened = [ranks.call(seat.rank, "open", name, options, layout.of_rank(seat.rank), seat) for seat in ranks.seats]
         budget = Budget(options, self.model.context_length, ranks.results(opened))
         capacity, counts = self._settle(budget)
