@@ -29,6 +29,7 @@ def download(
     """The model's folder or first GGUF file. Without a network, an earlier download serves."""
     try:
         try:
+            hub.get_session().head(hub.constants.ENDPOINT, timeout=10)  # the listing would retry for half a minute
             names, offline = hub.list_repo_files(repo, revision=revision), False
         except Exception as error:  # which errors mean "no network" depends on the client's HTTP library
             names, offline = _cached_files(repo, revision), True

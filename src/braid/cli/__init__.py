@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         parsed = parse(sys.argv[1:] if arguments is None else arguments)
         logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("huggingface_hub").propagate = False  # it prints its own
         logging.getLogger("braid").setLevel(logging.INFO if parsed.verbose else logging.WARNING)
         return int(parsed.run(parsed) or 0)
     except (BraidError, EngineError) as error:
