@@ -156,6 +156,22 @@ def test_a_stream_that_is_closed_harms_no_other(saved, text):
         assert tiny.metrics(llm)["num_requests_running"] == tiny.metrics(llm)["kv_cache_usage_perc"] == 0
 
 
+@pytest.mark.parametrize("text", ["p2", "d2 ep"])
+def test_an_interrupt_loses_nothing_of_another_request(saved, text, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    with LLM(saved("mimo")[1], **layout(text)) as llm:
+        expected = outputs(llm)
+        stream = llm.stream(PROMPTS[0], PARAMS[0])
+        tokens = next(stream).outputs[0].token_ids
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("braid.requests.request.Choice.read", interrupt)
+            llm.generate(PROMPTS[1])
+        assert tokens + [token for each in stream for token in each.outputs[0].token_ids] == expected[0][0].token_ids
+        assert outputs(llm) == expected
+
+
 def test_a_popular_prefix_does_not_starve_a_replica(folder):
     with LLM(folder, **layout("d2")) as llm:
         llm.generate(PROMPTS[0])

@@ -56,10 +56,11 @@ class Engine:
             if sequence not in self.scheduler.under_way:
                 self._retire(sequence)
 
-    def restart(self, sequences: list[Sequence]) -> None:
-        """After an interrupted step. Trusts nothing but these sequences' tokens."""
+    def restart(self, sequences: list[Sequence]) -> list[Sequence]:
+        """After an interrupted step. Trusts nothing but these sequences' tokens. Returns those to be read anew."""
         self._flights.clear()
-        self.scheduler.restart(sequences)
+        self.scheduler.restart([sequence for sequence in sequences if not sequence.finish_reason])
+        return sequences
 
     def reset_prefix_cache(self) -> None:
         self.cache.evict_all()

@@ -34,7 +34,7 @@ class Replicas:
         self._changed = threading.Condition()
         self._round = threading.Barrier(len(engines) if self._in_lockstep else 1)
         self._error: Exception | None = None
-        self._has_ended = False
+        self._has_ended = self._has_lost_report = False
         ranks.on_end(self._end)
         for replica in self._replicas:
             threading.Thread(target=self._run, args=(replica,), name="braid-replica", daemon=True).start()
@@ -100,6 +100,12 @@ class Replicas:
 
     def step(self) -> list[Sequence]:
         """Returns when any replica has ended a step. In lockstep, that is when all have."""
+        if self._has_lost_report and not self._has_ended:
+            for replica in self._replicas:
+                self._rest(replica)
+                replica.advanced = None
+            self._has_lost_report = False
+            return [sequence for replica in self._replicas for sequence in replica.sequences]
         resting = [each for each in self._replicas if each not in self._stepping and each.advanced is None]
         due = [each for each in resting if self._rest(each).has_work or self._in_lockstep]
         self.metrics()
@@ -119,11 +125,10 @@ class Replicas:
     def _reporting(self) -> list[_Replica]:
         return [each for each in self._replicas if each.advanced is not None and each not in self._stepping]
 
-    def restart(self, sequences: list[Sequence]) -> None:
-        """An interrupt harms no step here. The caller reads all sequences anew."""
-        for replica in self._replicas:
-            self._rest(replica)
-            replica.advanced = None
+    def restart(self, sequences: list[Sequence]) -> list[Sequence]:
+        """An interrupt harms no step here, and waits for none. It may have lost a report, so the next one has all."""
+        self._has_lost_report = True
+        return []
 
     def reset_prefix_cache(self) -> None:
         for replica in self._replicas:

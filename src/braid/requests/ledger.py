@@ -27,8 +27,7 @@ class Ledger:
             return self._read(self.engine.step())
         except BaseException:
             # Ctrl-C can land between any two lines of bookkeeping, so trust only the tokens.
-            self.engine.restart([each for each in self._choices if not each.finish_reason])
-            self._read(list(self._choices))
+            self._read(self.engine.restart(list(self._choices)))
             raise
 
     def _read(self, sequences: list[Sequence]) -> list[Request]:
