@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -33,6 +34,11 @@ _FIRST_SCRIPT = 2**64
 def writes(text):
     """A seed that makes the model write this text and end its turn, wherever a grammar lets it."""
     return int.from_bytes(b"\x01" * 9 + text.encode())
+
+
+def heed_ctrl_c():
+    """For a child process. A shell has jobs in the background ignore the signal, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Server:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from servers import heed_ctrl_c
 
 from braid import SamplingParams
 from braid.cli import main
@@ -74,6 +75,14 @@ def test_bad_lines_are_reported_and_can_be_mended(generate, capsys):
     assert generate.records()[:-1] == before[:1] + before[2:] and generate.records()[-1]["line"] == 2
 
 
+def test_a_lines_own_limit_outranks_the_flag(generate):
+    bodies = [{"input": "a"}, {"input": "a", "max_output_tokens": 2}]
+    lines = [{"url": "/v1/responses", "body": body} for body in bodies]
+    assert generate(encode([*lines, {"messages": CHAT, "max_completion_tokens": 9, "ignore_eos": True}])) == 0
+    usages = [each["response"]["body"]["usage"] for each in generate.records()]
+    assert [each.get("output_tokens") or each["completion_tokens"] for each in usages] == [6, 2, 9]
+
+
 def test_it_resumes_from_any_byte(generate):
     assert generate(encode(GOOD), "--seed=1") == 0
     whole, expected = generate.output.read_bytes(), generate.texts()
@@ -98,7 +107,9 @@ def test_ctrl_c_loses_and_repeats_nothing(folder, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     source.write_bytes(encode({"prompt": f"{number}", "max_tokens": 60, "ignore_eos": True} for number in range(600)))
     arguments = ["generate", str(folder), "-i", str(source), "-o", str(output), "--max-num-seqs=4"]
-    with subprocess.Popen([sys.executable, "-m", "braid", *arguments], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "braid", *arguments], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
+    ) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
         process.send_signal(signal.SIGINT)

@@ -2,11 +2,14 @@
 
 import io
 import json
+import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 import tiny
+from servers import heed_ctrl_c
 
 from braid import SamplingParams
 from braid.cli import main
@@ -48,6 +51,16 @@ def test_errors_are_one_line(folder, capsys, arguments, cause):
     assert main([arguments[0], str(folder), *arguments[1:]]) == 1
     out, error = capsys.readouterr()
     assert not out and error.count("\n") == 1 and cause in error
+
+
+def test_ctrl_c_does_not_wait_for_a_server_that_is_measured():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(30)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        command = [sys.executable, "-m", "braid", "bench", "serve", url, "--model=any"]
+        with subprocess.Popen(command, preexec_fn=heed_ctrl_c) as process, silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
 
 
 def test_bench_beside_a_peer(folder, tmp_path, capsys):

@@ -6,9 +6,9 @@ import json
 import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -116,8 +116,8 @@ def run(parsed: argparse.Namespace) -> None:
     common |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     bodies = [common | {"prompt": " ".join(rng.choices(_WORDS.split(), k=num_words))} for _ in range(count)]
     began = time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        timings = list(pool.map(server.complete, bodies))
+    with ThreadPool(clients) as pool:  # unlike an executor, it does not wait for its threads after Ctrl-C
+        timings = pool.map(server.complete, bodies, chunksize=1)
     seconds, done = time.perf_counter() - began, [each for each in timings if not each.error]
     report: dict[str, Any] = {
         "requests": len(done),

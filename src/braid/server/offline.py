@@ -31,8 +31,8 @@ class Offline:
             result = {key: given[key] for key in ("id", "custom_id") if key in given}
             is_batch_form = "body" in given
             path, body = _request(given)
-            if {"max_completion_tokens", "max_output_tokens"} & body.keys():
-                defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
+            if path == "/v1/responses":  # the others take max_tokens
+                defaults = {"max_output_tokens": defaults.get("max_tokens"), **defaults}
             own = {key: value for key, value in body.items() if value is not None and key not in _IGNORED}
             status, reply = await self._post(path, {**defaults, **own})
         except BraidError as error:
