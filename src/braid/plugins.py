@@ -1,4 +1,4 @@
-"""What another package needs to add a backend. docs/backends.md shows how. This module is public, and needs PyTorch."""
+"""What another package needs to add a backend: see docs/architecture.md. This module is public, and needs PyTorch."""
 
 from braid.backends.reference import ReferenceBackend
 from braid.backends.reference.ops import ReferenceOps

@@ -66,8 +66,8 @@ def _state(needs: Needs, length: int) -> dict[str, int]:
 def _facts(plan: Plan) -> dict[str, Any]:
     model, checkpoint, layout = plan.model, plan.checkpoint, plan.layout
     stores = [store for store in (checkpoint.weights, plan.worker.head_weights) if store]
-    alone = plan.worker if layout.size == 1 else Worker(checkpoint, plan.options, RankLayout(), 1)
-    whole, needs = alone.needs(), _needs(plan)
+    needs = _needs(plan)
+    whole = needs[0] if layout.size == 1 else Worker(checkpoint, plan.options, RankLayout(), 1).needs()
     budget, footprint = plan.local_budget(needs), footprint_of([whole])
     mixers = [layer.mixer.states[0] for layer in model.layers]
     kinds = Counter(
