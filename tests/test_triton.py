@@ -83,14 +83,28 @@ def test_a_head_and_a_checkpoint_serve_a_second_request(headed):
         assert result.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, rel=0.01)
 
 
-def test_a_gpu_is_chosen_when_there_is_one(monkeypatch):
+def test_a_gpu_is_used_only_when_asked_for(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(backends, "_has_gpu", lambda: True)
-    assert backends.choose_backend("auto", "auto") == ("triton", "cuda")
-    assert backends.choose_backend("auto", "cpu") == ("native", "cpu")
-    monkeypatch.setattr(backends, "_has_gpu", lambda: False)
+    monkeypatch.setattr(backends, "_can_run_triton", lambda: True)
     assert backends.choose_backend("auto", "auto") == ("native", "auto")
+    assert backends.choose_backend("auto", "cpu") == ("native", "cpu")
     assert backends.choose_backend("auto", "cuda:1") == ("triton", "cuda:1")
+    assert backends.choose_backend("triton", "auto") == ("triton", "cuda")
+    assert backends.choose_backend("auto", "auto", cpu_moe=True) == ("triton", "cuda")
+    monkeypatch.setattr(backends, "_can_run_triton", lambda: False)
+    assert backends.choose_backend("auto", "auto", cpu_moe=True) == ("native", "auto")
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "options", "num_lines"),
+    [(True, {}, 1), (True, {"device": "cpu"}, 0), (True, {"backend": "native"}, 0), (False, {}, 0)],
+)
+def test_one_line_says_that_a_gpu_was_passed_over(folder, monkeypatch, caplog, has_gpu, options, num_lines):
+    monkeypatch.setattr(backends, "_has_gpu", lambda: has_gpu)
+    with caplog.at_level("INFO", "braid"):
+        LLM(folder, **options).close()
+    assert " on native (" in caplog.text
+    assert caplog.text.count("a GPU was seen") == num_lines
 
 
 def test_a_missing_device_is_named(folder):

@@ -20,7 +20,7 @@ def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float 
 @dataclass(kw_only=True)
 class Options:
     backend: str = _option("auto", str, "native (CPU), triton (NVIDIA GPU), reference (float32 PyTorch) or a plug-in's")
-    device: str = _option("auto", str, "cpu, cuda or cuda:N; by default a GPU, if the gpu extra is installed")
+    device: str = _option("auto", str, "cpu, cuda or cuda:N; by default the CPU, since the GPU backend is experimental")
     num_threads: int | None = _option(
         None, int, "of each rank; by default the physical cores that affinity and quotas leave", high=1024
     )

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, replace
 
 from braid import system
-from braid.backends import choose_backend
+from braid.backends import choose_backend, warn_about_gpu
 from braid.cache import CacheManager
 from braid.capacity import Budget, Capacity
 from braid.checkpoint import Checkpoint, locate
@@ -50,7 +50,8 @@ class Plan:
     """All that can be decided from a checkpoint's headers. Only `start` reads weights."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        backend, device = choose_backend(options.backend, options.device)
+        backend, device = choose_backend(options.backend, options.device, options.cpu_moe)
+        warn_about_gpu(options.backend, backend, device)
         self.options = options = replace(options, backend=backend, device=device)
         self.layout = layout_of(options)
         self.is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"

@@ -1,5 +1,6 @@
 """Backends run a model's ops. Each owns the layout of its weights and of its cache."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from braid.errors import BraidError
 from braid.ops import Collectives, Experts, Forward, Mlp, State, Tensor
 from braid.sampling import Draw, Sample
 from braid.system import Memory
+
+logger = logging.getLogger("braid")
 
 _GROUP = "braid.backends"
 _BUILT_IN = {  # with the extra that each needs
@@ -80,21 +83,37 @@ class Setup:
 
 
 def _has_gpu() -> bool:
-    """PyTorch takes seconds to import, so it is asked only where there is a driver."""
-    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-    if not (has_driver and find_spec("torch") and find_spec("triton")):
+    """Whether NVIDIA's driver is loaded, natively or under WSL. PyTorch is not asked: it takes seconds to import."""
+    return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+
+
+def _can_run_triton() -> bool:
+    if not (_has_gpu() and find_spec("torch") and find_spec("triton")):
         return False
     import torch
 
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
-def choose_backend(name: str, device: str) -> tuple[str, str]:
-    """Settles "auto" for the name, and for the device of Braid's own backends."""
+def choose_backend(name: str, device: str, cpu_moe: bool = False) -> tuple[str, str]:
+    """Returns the backend's name and its device, with "auto" settled for Braid's own backends.
+
+    A GPU is used only when an option asks for one, since the Triton backend has not been proven on hardware.
+    """
     if name == "auto":
-        name = "triton" if device.startswith("cuda") or (device == "auto" and _has_gpu()) else "native"
-    is_gpu = name == "triton" and device == "auto" and os.environ.get("TRITON_INTERPRET") != "1"
-    return name, "cuda" if is_gpu else device
+        wants_gpu = device.startswith("cuda") or (cpu_moe and device == "auto" and _can_run_triton())
+        name = "triton" if wants_gpu else "native"
+    if name == "triton" and device == "auto" and os.environ.get("TRITON_INTERPRET") != "1":
+        device = "cuda"
+    return name, device
+
+
+def warn_about_gpu(asked_name: str, name: str, device: str) -> None:
+    """Logs one line if a GPU is passed over, or is used. `name` and `device` come from `choose_backend`."""
+    if name == "triton" and device.startswith("cuda"):
+        logger.warning("the GPU backend is experimental: it has never been checked on a GPU, and may give wrong tokens")
+    elif asked_name == "auto" and device == "auto" and _has_gpu():
+        logger.warning("a GPU was seen, but Braid runs on the CPU: --device cuda is experimental")
 
 
 def create_backend(name: str, setup: Setup) -> Backend[Any]:

@@ -101,7 +101,8 @@ def run(parsed: argparse.Namespace) -> None:
     } | engine_options(parsed)
     num_threads = options.get("num_threads") or system.usable_cores()
     (instruction_set, kernels), rng = load_kernels(), random.Random(0)
-    on_cpu = not choose_backend(parsed.backend or "auto", parsed.device or "auto")[1].startswith("cuda")
+    _, device = choose_backend(parsed.backend or "auto", parsed.device or "auto", bool(parsed.cpu_moe))
+    on_cpu = not device.startswith("cuda")
     bandwidths: list[float] = []
     speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
     counts = {workload: Counter[str]() for workload in workloads}
