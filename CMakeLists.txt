@@ -42,7 +42,7 @@ set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 if(BRAID_EMULATE_AVX512)
   set(avx512 -O1)
-  add_compile_options(-w -Wno-psabi -include ${CMAKE_SOURCE_DIR}/tests/native/emulated_avx512.h)
+  add_compile_options(-w -Wno-psabi -include ${CMAKE_SOURCE_DIR}/tests/support/native/emulated_avx512.h)
 endif()
 
 add_kernels(portable)

@@ -5,7 +5,7 @@ PROMPT ?= What is the capital of France?
 VENV ?= .venv
 
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
+CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/support/native/*.cpp tests/support/native/*.h)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 TOOLS := $(if $(filter .venv,$(VENV)),.venv/installed-dev)
 PYTEST := $(VENV)/bin/pytest -n logical --maxprocesses 4 --dist worksteal
@@ -34,23 +34,23 @@ format: $(TOOLS)
 
 # Python's own leaks are not looked for. The C++ library is loaded early, so that exceptions find it.
 sanitize: $(TOOLS)
-	tests/native/build $(VENV) sanitized $(BEST_ISA) -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all"
+	tests/support/native/build $(VENV) sanitized $(BEST_ISA) -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all"
 	BRAID_TEST_KERNELS=$$(echo build/sanitized/*.so) ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(PYTEST) --capture=sys $(NATIVE_TESTS) tests/test_contract.py
-	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/pool_stress.cpp csrc/runtime/pool.cpp \
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/support/native/pool_stress.cpp csrc/runtime/pool.cpp \
 	  csrc/runtime/placement.cpp -o build/sanitized/pool_stress
 	build/sanitized/pool_stress
 
 test-avx512: $(TOOLS)
-	tests/native/build $(VENV) emulated avx512 -DBRAID_EMULATE_AVX512=ON
+	tests/support/native/build $(VENV) emulated avx512 -DBRAID_EMULATE_AVX512=ON
 	BRAID_TEST_KERNELS=$$(echo build/emulated/*.so) $(PYTEST) $(NATIVE_TESTS)
 
 test-neon: $(TOOLS)
-	tests/native/neon $(VENV)
+	tests/support/native/neon $(VENV)
 
 test-install:
-	PYTHON=$(PYTHON) tests/install
+	PYTHON=$(PYTHON) tests/support/install
 
 gpu-check: $(TOOLS)
 	BRAID_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) tests/test_conformance.py tests/test_triton.py -k "triton and not ahead_of_time"

@@ -10,12 +10,12 @@ from statistics import median
 
 import numpy as np
 
-from braid import system
 from braid.backends import Setup, create_backend
 from braid.backends.native.kernels import load_kernels
-from braid.batch import Batch
 from braid.checkpoint import Weight
 from braid.conformance.weights import FORMATS, random_weight
+from braid.core import system
+from braid.core.batch import Batch
 from braid.ops import Linear
 
 COLUMNS, SAMPLE_ROWS = 2048, 32

@@ -23,11 +23,11 @@ from braid.backends import Setup
 from braid.backends.traffic import bytes_read
 from braid.backends.triton import TritonBackend
 from braid.backends.triton.steps import DeviceBatch, Shape
-from braid.batch import Batch
 from braid.checkpoint import Weight
 from braid.conformance.weights import FORMATS, floats, random_weight
+from braid.core.batch import Batch
+from braid.core.draw import Draw
 from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
-from braid.sampling import Draw
 
 DEVICE = torch.device(TritonBackend.default_device)
 SHRINK = 1 if DEVICE.type == "cuda" else 16  # the interpreter only shows that this program runs

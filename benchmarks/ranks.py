@@ -5,7 +5,7 @@ import random
 from statistics import median
 
 from braid import LLM
-from braid.cli.workloads import Workload
+from braid.cli.bench.workloads import Workload
 
 LAYOUTS = {
     "One rank": {},

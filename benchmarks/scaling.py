@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median
 
-from braid import LLM, AsyncLLM, SamplingParams, system
-from braid.worker import Worker
+from braid import LLM, AsyncLLM, SamplingParams
+from braid.core import system
+from braid.runtime.worker import Worker
 
 # The number of requests, the tokens of each prompt and of each reply, and whether they are streamed together.
 LOADS = {

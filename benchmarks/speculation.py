@@ -95,7 +95,7 @@ def time_head(model: str, rounds: int) -> None:
         for count in (1, 2, 3):
             seconds, steps = decode(plain, prompt, params)
             unit, reply[:] = seconds / (len(steps) - 1), [token for step in steps for token in step]
-            engine._draft_length.limit, drafting_times[:] = count, []
+            engine.draft_length.limit, drafting_times[:] = count, []
             seconds, steps = decode(drafting, prompt, params)
             figures[count, "step"].append(seconds / (len(steps) - 1) / unit)
             figures[count, "draft"].append(sum(drafting_times[1:]) / (len(steps) - 1) / unit)

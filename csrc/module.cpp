@@ -111,7 +111,7 @@ nb::bytes as_bytes(const std::vector<T>& values) {
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
-// Takes braid.sampling.Draw tuples. Gives (token, logprob, rank, int32 bytes, float32 bytes) for each.
+// Takes braid.core.draw.Draw tuples. Gives (token, logprob, rank, int32 bytes, float32 bytes) for each.
 nb::list sample_rows(Workspace& work, const Tensor& logits, const nb::list& tuples) {
   std::vector<Draw> draws(tuples.size());
   for (size_t row = 0; row < draws.size(); ++row) {

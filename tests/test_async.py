@@ -12,7 +12,7 @@ def test_a_step_that_fails_ends_its_requests_and_no_later_ones(folder, monkeypat
     async def run():
         async with AsyncLLM(folder) as engine:
             with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="failed in a step"):
-                patch.setattr("braid.worker.Worker.execute", lambda *_: 1 / 0)
+                patch.setattr("braid.runtime.worker.Worker.execute", lambda *_: 1 / 0)
                 await anext(engine.stream("a"))
             assert [output.finished async for output in engine.stream("a", SamplingParams(max_tokens=1))] == [True]
 

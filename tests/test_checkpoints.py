@@ -141,7 +141,7 @@ def test_damaged_input_is_read_or_refused(saved, tmp_path):
     packed, _ = quantize(saved("llama")[1], tmp_path, config, {"proj": gptq(4, 32)})
     models = [tmp_path / "gguf", packed, saved("mimo")[1], saved("qwen3-next")[1]]
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("fuzz.py"), "400", "0", *models], capture_output=True, text=True
+        [sys.executable, Path(__file__).parent / "support/fuzz.py", "400", "0", *models], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert min(json.loads(result.stdout).values()) > 80
@@ -181,8 +181,8 @@ def test_a_hub_cache_with_windows_text_files(folder, tmp_path):
 
 
 def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):
-    monkeypatch.setattr("braid.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("braid.progress._LOG_SECONDS", 0.001)
+    monkeypatch.setattr("braid.core.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("braid.core.progress._LOG_SECONDS", 0.001)
     read_weights = Parameters.read_weights
 
     def slowly(self):

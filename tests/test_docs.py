@@ -13,8 +13,8 @@ from servers import serving
 
 from braid.cli import main
 from braid.cli.commands import parse
-from braid.options import Options
-from braid.startup import Plan
+from braid.config.options import Options
+from braid.runtime.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,10 +7,10 @@ from ml_dtypes import float8_e4m3fn
 from single_ops import relative_error, run
 
 from braid.backends import Setup, create_backend
-from braid.batch import Batch, CacheSpec
 from braid.conformance.trial import rows_batch
 from braid.conformance.weights import GGUF_FORMATS as FORMATS
 from braid.conformance.weights import floats, random_weight, stored
+from braid.core.batch import Batch, CacheSpec
 from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")

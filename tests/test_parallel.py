@@ -9,14 +9,15 @@ import tiny
 from clusters import Threads
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import engine_of, ranks_of
 from safetensors.numpy import load_file
 
 from braid import LLM, BraidError, SamplingParams
 from braid.checkpoint.weight import TensorFile
 from braid.cli import main
-from braid.parallel import Placement, RankLayout
-from braid.parallel.placement import rebalance
-from braid.startup import Plan
+from braid.ops.placement import ExpertPlacement, rebalance
+from braid.ops.sharding import RankLayout
+from braid.runtime.plan import Plan
 
 TOKENS = tiny.random_tokens(70)
 PROMPTS = [tiny.as_prompt(tiny.random_tokens(length, seed)) for seed, length in enumerate((100, 1, 33, 64, 7))]
@@ -123,7 +124,7 @@ def test_logprobs_never_depend_on_how_a_request_runs(headed, name, text):
 def test_heads_draft_the_same_across_stages(headed, name):
     def drafts(text):
         with LLM(folder, **layout(text), backend="reference", speculative_config=config) as llm:
-            engine, seen = llm._dispatcher._ledger.engine, []
+            engine, seen = engine_of(llm), []
             drafter = (engine._replicas[0].engine if text else engine).drafter
             drafter.propose = lambda chunks: (type(drafter).propose(drafter, chunks), seen.extend(chunks[0].drafts))
             llm.generate(PROMPTS[0], PARAMS[2])
@@ -166,7 +167,7 @@ def test_an_interrupt_loses_nothing_of_another_request(saved, text, monkeypatch)
         stream = llm.stream(PROMPTS[0], PARAMS[0])
         tokens = next(stream).outputs[0].token_ids
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("braid.requests.request.Choice.read", interrupt)
+            patch.setattr("braid.frontend.request.Choice.read", interrupt)
             llm.generate(PROMPTS[1])
         assert tokens + [token for each in stream for token in each.outputs[0].token_ids] == expected[0][0].token_ids
         assert outputs(llm) == expected
@@ -176,7 +177,7 @@ def test_a_popular_prefix_does_not_starve_a_replica(folder):
     with LLM(folder, **layout("d2")) as llm:
         llm.generate(PROMPTS[0])
         llm.generate([PROMPTS[0]] * 30)
-        assert all(each.engine.metrics()["request_success"] > 7 for each in llm._dispatcher._ledger.engine._replicas)
+        assert all(each.engine.metrics()["request_success"] > 7 for each in engine_of(llm)._replicas)
 
 
 @pytest.mark.parametrize(("text", "backend"), [("t4 ep", "native"), ("d2 p2 ep", "native"), ("d2 t2 ep", "reference")])
@@ -206,7 +207,10 @@ def test_rebalancing_evens_out_skewed_traffic(tmp_path, text, backend):
 
 @given(st.integers(0, 2**32), st.sampled_from([2, 4, 8]), st.sampled_from([0, 8, 32]), st.floats(0, 1.5))
 def test_placements_hold_every_expert_and_are_even(seed, num_ranks, num_redundant, skew):
-    rng, placement = np.random.default_rng(seed), Placement(64, RankLayout(0, num_ranks, 1, 1, True, num_redundant))
+    rng, placement = (
+        np.random.default_rng(seed),
+        ExpertPlacement(64, RankLayout(0, num_ranks, 1, 1, True, num_redundant)),
+    )
     chances = rng.permutation(np.arange(1, 65) ** -skew)
     chosen = rng.choice(64, 5000, p=chances / chances.sum())
     loads = np.bincount(chosen, minlength=64)
@@ -229,7 +233,7 @@ def test_ranks_read_and_hold_only_their_share(tmp_path, text, monkeypatch, capsy
     facts, read, sizes = json.loads(capsys.readouterr().out), TensorFile.read, []
     monkeypatch.setattr(TensorFile, "read", lambda self, offset, size: sizes.append(size) or read(self, offset, size))
     with LLM(folder, **layout(text)) as llm:
-        for rank, planned in zip(llm._ranks.ranks, facts["ranks"], strict=True):
+        for rank, planned in zip(ranks_of(llm).ranks, facts["ranks"], strict=True):
             held = sum(weight.num_bytes for weight in rank._worker.backend._parameters._matrices)
             assert held == pytest.approx(planned["weight_bytes"], rel=0.01)
             assert held == pytest.approx(facts["weight_bytes"] / len(facts["ranks"]), rel=0.04)

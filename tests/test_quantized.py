@@ -18,12 +18,11 @@ from single_ops import relative_error, run
 from test_kernels import exactly_quantizable
 
 from braid import LLM, BraidError
-from braid.checkpoint import open_checkpoint
 from braid.checkpoint.config import Config
-from braid.checkpoint.schemes import read_schemes
-from braid.models import build_model
+from braid.checkpoint.safetensors.schemes import read_schemes
+from braid.models import build_model, open_checkpoint
 from braid.ops import Linear
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 TOKENS = tiny.random_tokens(40)
 LAYERS = r"_proj(_\w+)?\.weight"

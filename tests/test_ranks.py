@@ -12,6 +12,7 @@ import psutil
 import pytest
 import tiny
 from clusters import addresses, descendants, ray_cluster
+from internals import ranks_of
 from servers import serving
 
 from braid import LLM, SamplingParams
@@ -44,7 +45,7 @@ def test_processes_give_one_ranks_logits_and_leave_nothing(saved):
     model, folder = saved("qwen3-next")
     with LLM(folder, backend="reference", tensor_parallel_size=2, pipeline_parallel_size=2) as llm:
         assert tiny.errors(tiny.logprobs_of(llm, TOKENS), tiny.logits_of(model, TOKENS)).max() < 1e-4
-        ranks = [psutil.Process(each.pid) for each in llm._ranks.processes]
+        ranks = [psutil.Process(each.pid) for each in ranks_of(llm).processes]
         assert len(ranks) == 4 and addresses(ranks) == {"127.0.0.1"}
     assert not any(rank.is_running() for rank in ranks)
 
@@ -99,7 +100,7 @@ def test_a_server_balances_experts_and_reports_a_dead_rank(saved):
 
 def test_an_idle_engine_notices_a_dead_rank(folder):
     with LLM(folder, data_parallel_size=2) as llm:
-        first, second = llm._ranks.processes
+        first, second = ranks_of(llm).processes
         first.kill()
         wait_until(lambda: second.poll() is not None)
         with pytest.raises(RuntimeError, match=rf"rank 0 \(process {first.pid}\) was killed by SIGKILL"):

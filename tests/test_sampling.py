@@ -8,7 +8,7 @@ import transformers
 from braid.backends import Setup, create_backend
 from braid.conformance.trial import rows_batch
 from braid.conformance.weights import floats
-from braid.sampling import Draw
+from braid.core.draw import Draw
 
 pytestmark = pytest.mark.usefixtures("isa")
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from braid import SamplingParams
-from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import CacheManager, Footprint
+from braid.core.batch import PAGE_TOKENS, Unit
+from braid.core.draw import Logprobs, Sample
 from braid.engine import Engine, Limits, Sequence
-from braid.engine.draft_length import DraftLength
-from braid.engine.drafter import Drafter
+from braid.engine.drafting.drafter import Drafter
+from braid.engine.drafting.length import DraftLength
 from braid.engine.pacer import Pacer
-from braid.sampling import Logprobs, Sample
 
 MAX_LENGTH = 6 * PAGE_TOKENS
 

@@ -7,15 +7,16 @@ import gguf
 import numpy as np
 import pytest
 import tiny
-from heads import Eagle, draft_logprobs, engine_of, watch_drafts, with_mtp
+from heads import Eagle, draft_logprobs, watch_drafts, with_mtp
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import engine_of
 from packers import edit, gptq, quantize
 from safetensors.numpy import load_file
 
 from braid import LLM, BraidError, SamplingParams
 from braid.cli import main
-from braid.engine.draft_length import AdaptiveLength
+from braid.engine.drafting.length import AdaptiveLength
 
 OFF = {"num_speculative_tokens": 0}
 TRAINED = ["qwen3next-mtp-trained", "mimo-mtp-trained", "qwen3next-gguf-mtp-trained"]
@@ -197,7 +198,7 @@ def test_drafts_do_not_depend_on_chunks_pauses_or_the_cache(headed, name):
     )
 
     def last_drafts(llm, pause=range(0)):
-        engine_of(llm)._draft_length.choose = lambda sequence, _: 4 * (len(sequence.token_ids) not in pause)
+        engine_of(llm).draft_length.choose = lambda sequence, _: 4 * (len(sequence.token_ids) not in pause)
         seen = watch_drafts(llm, lambda position: 299)
         llm.generate(prompt, params)
         return np.array([logprobs for position, logprobs in seen if position > 144])

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 import tiny
+from internals import engine_of
 from servers import XML_TEMPLATE
 from test_speculation import drafting, outputs, replies_of, script
 
@@ -74,7 +75,7 @@ def test_e8_drafts_that_cross_from_reasoning_into_the_answer(folder):
     chat, results = [{"role": "user", "content": "Hi"}], []
     for count, is_right in ((0, None), (5, lambda _: True), (4, lambda position: position % 4)):
         llm = LLM(folder, chat_template=XML_TEMPLATE, **drafting(count, method="ngram"))
-        engine = llm._dispatcher._ledger.engine
+        engine = engine_of(llm)
         add = engine.add
 
         def steer(sequence, add=add):

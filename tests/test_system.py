@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from braid import LLM, BraidError, SamplingParams, system
+from braid import LLM, BraidError, SamplingParams
+from braid.core import system
 
 GIB = 2**30
 

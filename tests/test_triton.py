@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from internals import engine_of
 from safetensors.numpy import load_file
 
 from braid import LLM, BraidError, SamplingParams, backends
@@ -23,7 +24,7 @@ OPTIONS = {"backend": "triton", "kv_cache_memory_bytes": 2**26}
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_ahead_of_time(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), str(architecture)]
+    command = [sys.executable, Path(__file__).parent / "support/ahead_of_time.py", str(architecture)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     sources = Path(backends.__file__).parent.glob("triton/kernels/*.py")
@@ -42,7 +43,7 @@ def test_logits_are_those_of_the_reference_backend(saved, name, options):
     expected = tiny.logprobs_of(LLM(folder, backend="reference", **options), TOKENS)
     with LLM(folder, **OPTIONS, **options) as llm:
         assert np.median(tiny.errors(tiny.logprobs_of(llm, TOKENS), expected)) < 0.05
-        assert bool(llm._dispatcher._ledger.engine.executor.backend.ops.stacks) != ("cpu_moe" in options)
+        assert bool(engine_of(llm).executor.backend.ops.stacks) != ("cpu_moe" in options)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ using TensorPtr = std::shared_ptr<Tensor>;
 
 inline constexpr int kPageTokens = 32;
 
-// braid.batch.Batch, which documents the fields.
+// braid.core.batch.Batch, which documents the fields.
 struct Batch {
   std::span<const int32_t> token_ids, positions, row_starts, pages, page_starts, logit_rows;
   // These are checked by the ops that use them.

@@ -8,11 +8,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from braid.async_llm import AsyncLLM
+    from braid.config.outputs import CompletionOutput, Logprob, Metric, RequestOutput
+    from braid.config.sampling_params import SamplingParams, StructuredOutputsParams
     from braid.errors import BraidError
-    from braid.llm import LLM
-    from braid.outputs import CompletionOutput, Logprob, Metric, RequestOutput
-    from braid.sampling_params import SamplingParams, StructuredOutputsParams
+    from braid.frontend.async_llm import AsyncLLM
+    from braid.frontend.llm import LLM
 
 __all__ = [
     "LLM",
@@ -26,13 +26,24 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
+_MODULE_OF = {
+    "LLM": "braid.frontend.llm",
+    "AsyncLLM": "braid.frontend.async_llm",
+    "BraidError": "braid.errors",
+    "CompletionOutput": "braid.config.outputs",
+    "Logprob": "braid.config.outputs",
+    "Metric": "braid.config.outputs",
+    "RequestOutput": "braid.config.outputs",
+    "SamplingParams": "braid.config.sampling_params",
+    "StructuredOutputsParams": "braid.config.sampling_params",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Nothing is imported before it is used, so that the command is ready for Ctrl-C from its start."""
-    for module in ("errors", "outputs", "sampling_params", "llm", "async_llm") if name in __all__ else ():
-        if name in (members := vars(importlib.import_module(f"{__name__}.{module}"))):
-            return members[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Imports a public name at its first use, so that the `braid` command is ready for Ctrl-C from its start."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from braid import validation as check
-from braid.batch import Batch, CacheSpec, Unit
 from braid.checkpoint import Weight
+from braid.core import validation as check
+from braid.core.batch import Batch, CacheSpec, Unit
+from braid.core.draw import Draw, Sample
+from braid.core.system import Memory
 from braid.errors import BraidError
 from braid.ops import Collectives, Experts, Forward, Mlp, State, Tensor
-from braid.sampling import Draw, Sample
-from braid.system import Memory
 
 logger = logging.getLogger("braid")
 

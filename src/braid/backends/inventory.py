@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from typing import Any
 
-from braid.batch import Batch
 from braid.checkpoint import Weight
+from braid.core.batch import Batch
 from braid.ops import Forward
 
 

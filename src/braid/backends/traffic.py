@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from braid.batch import Batch
 from braid.checkpoint import Weight
+from braid.core.batch import Batch
 from braid.ops import DeltaRule, Experts, Forward, KVState, Linear, Mlp, Router
 
 

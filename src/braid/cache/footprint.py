@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from braid.batch import PAGE_TOKENS
+from braid.core.batch import PAGE_TOKENS
 
 
 def pages_for(num_tokens: int) -> int:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Set
 
-from braid.batch import PAGE_TOKENS, Unit
-from braid.cache.checkpoints import plan_checkpoints
 from braid.cache.footprint import Footprint, pages_for
 from braid.cache.lease import Lease
 from braid.cache.pool import Pools
+from braid.cache.snapshots import plan_checkpoints
 from braid.cache.tree import Checkpoint, Node, PrefixTree, page_key
+from braid.core.batch import PAGE_TOKENS, Unit
 
 _MINOR_SHARE = 0.25  # of the budget
 _NUM_TRAILING = 2  # the next turn may spell the last tokens of a reply differently

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from braid.batch import Unit
+from braid.core.batch import Unit
 
 
 class _Pool:

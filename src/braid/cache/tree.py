@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from braid.batch import PAGE_TOKENS, Unit
 from braid.cache.pool import Pools
+from braid.core.batch import PAGE_TOKENS, Unit
 
 Key = tuple[int | str, ...]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from braid import validation as check
 from braid.checkpoint.files import UNFINISHED, read_text
+from braid.core import validation as check
 from braid.errors import BraidError
 
 MAX_SIZE = 2**24  # of any dimension or count

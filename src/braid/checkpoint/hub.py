@@ -10,8 +10,8 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from braid.checkpoint.config import read_config
-from braid.checkpoint.gguf_file import SPLIT_SUFFIX, mtp_files
-from braid.checkpoint.safetensors_folder import INDEX, QUANTIZATION_FILES
+from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, mtp_files
+from braid.checkpoint.safetensors.folder import INDEX, QUANTIZATION_FILES
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from braid.checkpoint.config import Config, read_config
-from braid.checkpoint.containers import text_config
 from braid.checkpoint.files import why_missing
-from braid.checkpoint.gguf_file import SPLIT_SUFFIX, read_gguf
-from braid.checkpoint.gguf_model import translate
+from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf
+from braid.checkpoint.gguf.translate import translate
 from braid.checkpoint.requantize import TARGETS
-from braid.checkpoint.safetensors_folder import assume_weights, open_folder
+from braid.checkpoint.safetensors.containers import text_config
+from braid.checkpoint.safetensors.folder import assume_weights, open_folder
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
-from braid.llm import LLM
-from braid.sampling_params import SamplingParams
+from braid.frontend.llm import LLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

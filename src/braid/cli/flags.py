@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from braid.options import Options
-from braid.sampling_params import SamplingParams
+from braid.config.options import Options
+from braid.config.sampling_params import SamplingParams
 
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 

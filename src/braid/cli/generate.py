@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from braid.async_llm import AsyncLLM
 from braid.cli.batch_files import Output, open_output, read_lines
 from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from braid.config.options import Options
 from braid.errors import BraidError
-from braid.options import Options
+from braid.frontend.async_llm import AsyncLLM
 
 _STEP_SECONDS = 1.0  # so that Ctrl-C has no long step to wait for
 _LEAD = 4  # times max_num_seqs: the lines that may be under way behind one that is slow

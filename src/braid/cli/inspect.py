@@ -7,18 +7,19 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from braid.batch import PAGE_TOKENS, Unit
 from braid.cache import pages_for
-from braid.capacity import footprint_of
-from braid.checkpoint import locate, open_checkpoint
+from braid.checkpoint import locate
 from braid.cli.flags import add_engine_flags, engine_options
+from braid.config.options import Options
+from braid.core.batch import PAGE_TOKENS, Unit
+from braid.core.system import format_bytes
 from braid.errors import BraidError
+from braid.models import open_checkpoint
 from braid.ops import KVState
-from braid.options import Options
-from braid.parallel import RankLayout
-from braid.startup import Plan
-from braid.system import format_bytes
-from braid.worker import Needs, Worker
+from braid.ops.sharding import RankLayout
+from braid.runtime.budget import footprint_of
+from braid.runtime.plan import Plan
+from braid.runtime.worker import Needs, Worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from braid import validation as check
 from braid.checkpoint.files import read_text
 from braid.cli.flags import add_engine_flags, engine_options
+from braid.config.sampling_params import SamplingParams
+from braid.core import validation as check
 from braid.errors import BraidError
-from braid.llm import LLM
-from braid.sampling_params import SamplingParams
+from braid.frontend.llm import LLM
 
 _CHUNK_TOKENS = 512
 

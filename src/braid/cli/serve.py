@@ -5,11 +5,11 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from braid import validation as check
-from braid.async_llm import AsyncLLM
 from braid.cli.flags import add_engine_flags, engine_options, json_value
+from braid.config.options import Options
+from braid.core import validation as check
 from braid.errors import BraidError
-from braid.options import Options
+from braid.frontend.async_llm import AsyncLLM
 
 if TYPE_CHECKING:
     from braid.server.service import Service

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from braid.batch import Batch, CacheSpec
 from braid.conformance.trial import Array, Trial, rows_batch
 from braid.conformance.weights import FORMATS, floats, random_weight
+from braid.core.batch import Batch, CacheSpec
+from braid.core.draw import Draw
 from braid.ops import Activation, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
-from braid.sampling import Draw
 
 Results = Iterator[Array]
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from braid.backends import Backend, Setup, create_backend
-from braid.batch import Batch, CacheSpec
 from braid.conformance.weights import floats
+from braid.core.batch import Batch, CacheSpec
 from braid.ops import State
 
 Array = NDArray[Any]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from braid.batch import Batch
 from braid.cache import Lease, pages_for
+from braid.core.batch import Batch
 from braid.engine.sequence import Sequence
 
 
@@ -43,5 +43,17 @@ def build_batch(chunks: Iterable[Chunk], **others: list[int]) -> Batch:
             num_drafts.append(len(chunk.drafts))
         row_starts.append(len(token_ids))
         page_starts.append(len(pages))
-    slots = (source_slots, row_slots, num_replayed, num_drafts)
-    return Batch.of(token_ids, positions, row_starts, pages, page_starts, logit_rows, window_pages, *slots, **others)
+    return Batch.of(
+        token_ids=token_ids,
+        positions=positions,
+        row_starts=row_starts,
+        pages=pages,
+        page_starts=page_starts,
+        logit_rows=logit_rows,
+        window_pages=window_pages,
+        source_slots=source_slots,
+        row_slots=row_slots,
+        num_replayed=num_replayed,
+        num_drafts=num_drafts,
+        **others,
+    )

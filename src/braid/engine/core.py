@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from braid.cache import CacheManager
+from braid.core.draw import Sample
 from braid.engine.chunk import Chunk, build_batch
-from braid.engine.draft_length import DraftLength
-from braid.engine.drafter import Drafter
+from braid.engine.drafting.drafter import Drafter
+from braid.engine.drafting.length import DraftLength
 from braid.engine.executor import Executor
 from braid.engine.scheduler import Limits, Scheduler
 from braid.engine.sequence import Sequence
-from braid.sampling import Sample
 
 
 class _Flight(NamedTuple):
@@ -36,11 +36,11 @@ class Engine:
         """An engine in lockstep with others runs a batch in every step, if only an empty one."""
         self.executor, self.cache, self.in_lockstep = executor, cache, in_lockstep
         self._flights: deque[_Flight] = deque()
-        self.drafter, self._draft_length = drafter or Drafter(), draft_length or DraftLength(0)
-        self.scheduler = Scheduler(cache, limits, self._draft_length)
+        self.drafter, self.draft_length = drafter or Drafter(), draft_length or DraftLength(0)
+        self.scheduler = Scheduler(cache, limits, self.draft_length)
         self._num_prompt_tokens = self._num_generated_tokens = self._num_successes = 0
         self._num_drafting_steps = self._num_draft_tokens = 0
-        self.accepted_by_position = [0] * self._draft_length.limit
+        self.accepted_by_position = [0] * self.draft_length.limit
 
     @property
     def has_work(self) -> bool:
@@ -98,7 +98,7 @@ class Engine:
         num_drafts = sum(len(chunk.drafts) for chunk in chunks)
         num_rows, seconds = sum(chunk.end - chunk.start for chunk in chunks), time.perf_counter() - began
         if chunks:
-            self._draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
+            self.draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
         if num_rows > len(chunks) + num_drafts:
             self.scheduler.pacer.note_prefill(num_rows, seconds)
         for chunk in chunks:
@@ -132,7 +132,7 @@ class Engine:
         if drafts:
             self._num_drafting_steps += 1
             self._num_draft_tokens += len(drafts)
-            self._draft_length.note_drafts(sequence, len(drafts), len(chunk.drafts))
+            self.draft_length.note_drafts(sequence, len(drafts), len(chunk.drafts))
         num_new = sequence.num_generated - num_before
         self._num_generated_tokens += num_new
         self._num_prompt_tokens += sequence.num_prompt_tokens if num_new and not num_before else 0

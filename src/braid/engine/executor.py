@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from braid.batch import Batch, Unit
-from braid.sampling import Draw, Sample
+from braid.core.batch import Batch, Unit
+from braid.core.draw import Draw, Sample
 
 
 class Executor(Protocol):

@@ -4,10 +4,10 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
 
-from braid.batch import PAGE_TOKENS
 from braid.cache import CacheManager, Lease
+from braid.core.batch import PAGE_TOKENS
 from braid.engine.chunk import Chunk
-from braid.engine.draft_length import DraftLength
+from braid.engine.drafting.length import DraftLength
 from braid.engine.pacer import Pacer
 from braid.engine.sequence import Sequence
 

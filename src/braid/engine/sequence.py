@@ -7,8 +7,8 @@ from collections.abc import Set
 from typing import Protocol
 
 from braid.cache import Lease
-from braid.sampling import Draw, Logprobs, Sample
-from braid.sampling_params import SamplingParams
+from braid.config.sampling_params import SamplingParams
+from braid.core.draw import Draw, Logprobs, Sample
 
 _GREEDY_BELOW = 1e-5  # a lower temperature is taken as zero
 _KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads consecutive positions over all bits

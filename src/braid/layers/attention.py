@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from braid.batch import Batch
 from braid.checkpoint import Config, Weight, WeightStore
 from braid.checkpoint.formats import Floats
+from braid.core.batch import Batch
 from braid.errors import BraidError
-from braid.layers.parts import linear, norm
 from braid.layers.rope import build_rope, rope_parameters
-from braid.layers.shares import Inputs, head_rows, needed_heads, some_outputs
+from braid.layers.sharded import Inputs, head_rows, needed_heads, some_outputs
+from braid.layers.weights import linear, norm
 from braid.ops import KVState, Linear, Ops, Rope, State, Tensor
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 MAX_HEADS, MAX_HEAD_WIDTH = 1024, 4096
 

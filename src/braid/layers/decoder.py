@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
+from braid.core.batch import Batch
 from braid.errors import BraidError
 from braid.layers.feed_forward import MixtureOfExperts
-from braid.layers.parts import linear, norm
 from braid.layers.rope import context_length
-from braid.layers.shares import Embedding, Outputs
+from braid.layers.sharded import Embedding, Outputs
+from braid.layers.weights import linear, norm
 from braid.ops import Hidden, Norm, Ops, State, Tensor
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def layer_numbers(config: Config) -> range:
@@ -72,7 +72,7 @@ class DraftHead(Protocol):
     taps: list[int]  # the layers whose inputs it reads; the number of layers stands for their output
 
     @property
-    def stages(self) -> Sequence[DraftStage]:
+    def modules(self) -> Sequence[DraftStage]:
         """One for each draft. The last also makes any further ones."""
 
     def observe(self, ops: Ops[Tensor], streams: list[Tensor]) -> Tensor:
@@ -121,18 +121,18 @@ class Decoder:
             self.head = Outputs(linear(weights.scope("lm_head"), self.vocab_size, hidden, scale=logit_scale), layout)
 
     @property
-    def draft_stages(self) -> Sequence[DraftStage]:
+    def draft_modules(self) -> Sequence[DraftStage]:
         """Those that this rank runs."""
-        return self.draft_head.stages if self.draft_head and self.own.stop == len(self.layers) else ()
+        return self.draft_head.modules if self.draft_head and self.own.stop == len(self.layers) else ()
 
     @property
     def own_layers(self) -> list[Layer]:
-        return self.layers[self.own.start : self.own.stop] + [stage.layer for stage in self.draft_stages]
+        return self.layers[self.own.start : self.own.stop] + [stage.layer for stage in self.draft_modules]
 
     @property
     def states(self) -> list[State]:
         states = [state for layer in self.own_layers for state in layer.mixer.states]
-        return [*states, self.draft_head.hidden] if self.draft_head and self.draft_stages else states
+        return [*states, self.draft_head.hidden] if self.draft_head and self.draft_modules else states
 
     @property
     def mixtures(self) -> dict[int, MixtureOfExperts]:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from braid.batch import Batch
 from braid.checkpoint import Config, WeightStore
+from braid.core.batch import Batch
 from braid.errors import BraidError
-from braid.layers.parts import linear
-from braid.layers.shares import Inputs, Rows, head_rows, needed_heads, some_outputs
+from braid.layers.sharded import Inputs, Rows, head_rows, needed_heads, some_outputs
+from braid.layers.weights import linear
 from braid.ops import Conv, DeltaRule, Linear, Norm, Ops, State, Tensor
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def _parts(widths: list[int], num_groups: int = 1) -> list[Rows]:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from braid.checkpoint import Config, WeightStore
 from braid.errors import BraidError
-from braid.layers.parts import linear
-from braid.layers.shares import Inputs, can_cut, some_inputs, some_outputs, total
+from braid.layers.sharded import Inputs, can_cut, some_inputs, some_outputs, total
+from braid.layers.weights import linear
 from braid.ops import Activation, Experts, Linear, Mlp, Ops, Router, Tensor
-from braid.parallel import LayoutError, Placement, RankLayout
+from braid.ops.placement import ExpertPlacement
+from braid.ops.sharding import LayoutError, RankLayout
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -100,10 +101,10 @@ class MixtureOfExperts:
         activation = _activation(config)
         self._whole = [Mlp(mlp.gate, mlp.up, mlp.down, activation) for mlp in experts]
         shares = [] if layout.whole_experts else [_share(mlp, layout) for mlp in self._whole]
-        self.placement = None if shares and all(shares) else Placement(count, layout)
+        self.placement = None if shares and all(shares) else ExpertPlacement(count, layout)
         self.experts = Experts(self.placed(self.placement) if self.placement else [mlp for mlp in shares if mlp])
 
-    def placed(self, placement: Placement) -> list[Mlp]:
+    def placed(self, placement: ExpertPlacement) -> list[Mlp]:
         return [self._whole[expert] for expert in placement.own_experts] + self._whole[self.count :]
 
     @property

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from braid.checkpoint import Checkpoint, Config, WeightStore
+from braid.checkpoint import Checkpoint, Config, WeightStore, open_checkpoint
 from braid.layers.decoder import Decoder
 from braid.models import granite, llama, mimo, qwen, qwen3_next
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
+
+__all__ = ["build_model", "open_checkpoint"]
 
 FAMILIES: dict[str, Callable[[WeightStore, Config, RankLayout], Decoder]] = {
     "llama": llama.build,

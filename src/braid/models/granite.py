@@ -7,7 +7,7 @@ from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, FeedForward, Mixer
 from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
 from braid.ops import Router
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:

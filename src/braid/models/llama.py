@@ -4,7 +4,7 @@ from braid.checkpoint import Config, WeightStore
 from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, FeedForward, Mixer
 from braid.layers.feed_forward import DenseMlp
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:

@@ -9,10 +9,10 @@ from braid.checkpoint import Config, WeightStore
 from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, FeedForward, Layer, Mixer, layer_kinds
 from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
-from braid.layers.mtp import MtpLayer
-from braid.layers.parts import linear, norm
+from braid.layers.weights import linear, norm
+from braid.models.heads.mtp import MtpLayer
 from braid.ops import Router
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def _attention_spec(config: Config, windowed: bool) -> AttentionSpec:

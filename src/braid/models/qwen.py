@@ -8,7 +8,7 @@ from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, FeedForward, Mixer, layer_kinds, layer_numbers
 from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
 from braid.ops import Router
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def build_qwen2(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:

@@ -10,10 +10,10 @@ from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.decoder import Decoder, FeedForward, Layer, Mixer, layer_kinds
 from braid.layers.delta_net import DeltaNet
 from braid.layers.feed_forward import DenseMlp
-from braid.layers.mtp import MtpLayer
-from braid.layers.parts import linear, norm
+from braid.layers.weights import linear, norm
+from braid.models.heads.mtp import MtpLayer
 from braid.models.qwen import mixture, sparse_layers
-from braid.parallel import RankLayout
+from braid.ops.sharding import RankLayout
 
 
 def _with_defaults(config: Config) -> Config:

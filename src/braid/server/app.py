@@ -18,9 +18,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from braid.errors import BraidError
-from braid.server import anthropic, chat, completions, responses, utility
 from braid.server.errors import ApiError
 from braid.server.gate import Gate
+from braid.server.routes import anthropic, chat, completions, responses, utility
 from braid.server.service import Service
 
 logger = logging.getLogger("braid")

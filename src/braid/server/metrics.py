@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from braid.outputs import Metric
+from braid.config.outputs import Metric
 
 _GAUGES = {
     "num_requests_running": "Sequences in the running batch.",

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from braid.async_llm import AsyncLLM
+from braid.config.outputs import CompletionOutput, RequestOutput
+from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
-from braid.outputs import CompletionOutput, RequestOutput
-from braid.requests import Prompt, Request
-from braid.requests.prompts import ChatPrompt
-from braid.requests.runner import Subscription
-from braid.sampling_params import SamplingParams
+from braid.frontend.async_llm import AsyncLLM
+from braid.frontend.background import Subscription
+from braid.frontend.prompts import ChatPrompt, Prompt
+from braid.frontend.request import Request
 from braid.server.errors import ApiError
 from braid.server.metrics import Metrics
 from braid.text.call_parsers import Part

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from braid.config.sampling_params import StructuredOutputsParams
 from braid.errors import BraidError
-from braid.sampling_params import StructuredOutputsParams
 from braid.text.dialect import CALL, CALL_END, GRANITE_CALL, Dialect, Tools
 from braid.text.xml_values import properties_of, resolve, types_of
 

@@ -9,7 +9,7 @@ import tokenizers
 from braid.checkpoint import Config
 from braid.checkpoint.config import read_config
 from braid.checkpoint.files import read_text
-from braid.checkpoint.gguf_file import read_metadata
+from braid.checkpoint.gguf.reader import read_metadata
 from braid.errors import BraidError
 from braid.text.gguf_vocabulary import build_tokenizer
 from braid.text.tokenizer import Tokenizer

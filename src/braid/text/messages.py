@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from braid import validation as check
+from braid.core import validation as check
 from braid.errors import BraidError
 from braid.text.dialect import Dialect, Tools
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from braid import validation as check
+from braid.core import validation as check
 from braid.errors import BraidError
 from braid.text import template
 from braid.text.dialect import Start, Tools, detect

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from braid import system
 from braid.backends import Setup
 from braid.backends.native.cache import Cache
 from braid.backends.native.kernels import load_kernels
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.recorder import Recorder
 from braid.backends.native.replay import Pass
-from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
+from braid.core import system
+from braid.core.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Unit
+from braid.core.draw import Draw, Logprobs, Sample
 from braid.errors import BraidError
 from braid.ops import Experts, Forward, Mlp, State
-from braid.sampling import Draw, Logprobs, Sample
 
 
 class NativeBackend:

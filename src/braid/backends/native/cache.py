@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from braid.batch import CacheSpec, Unit
+from braid.core.batch import CacheSpec, Unit
 from braid.ops import Conv, Hidden, KVState, State
 
 

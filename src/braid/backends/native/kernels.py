@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any
 
-from braid import validation as check
+from braid.core import validation as check
 from braid.errors import BraidError
 
 

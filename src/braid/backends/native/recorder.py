@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from braid.backends.native.cache import Cache
 from braid.backends.native.parameters import Parameters
 from braid.backends.native.replay import Call, Value
-from braid.batch import Batch
 from braid.checkpoint import Weight
+from braid.core.batch import Batch
 from braid.ops import Collectives, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router
-from braid.parallel import Placement
+from braid.ops.placement import ExpertPlacement
 
 
 class Recorder:
@@ -126,13 +126,13 @@ class Recorder:
     def receive(self, batch: Batch, width: int) -> Value:
         return self._collective(lambda batch: self._peers.receive(batch, width), (), width)[0]
 
-    def dispatch(self, x: Value, routing: Value, placement: Placement) -> tuple[Value, Value]:
+    def dispatch(self, x: Value, routing: Value, placement: ExpertPlacement) -> tuple[Value, Value]:
         rows, choices = self._collective(
             lambda _, *both: self._peers.dispatch(*both, placement), (x, routing), x.width, 2
         )
         return rows, choices
 
-    def combine(self, results: Value, routing: Value, placement: Placement) -> Value:
+    def combine(self, results: Value, routing: Value, placement: ExpertPlacement) -> Value:
         return self._collective(
             lambda _, *both: self._peers.combine(*both, placement), (results, routing), results.width
         )[0]

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from braid.batch import Batch
+from braid.core.batch import Batch
 
 
 @dataclass(eq=False)

@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from braid import system
 from braid.backends import Setup
 from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.sample import sample_row
-from braid.batch import PAGE_TOKENS, Batch, Unit
 from braid.checkpoint import Weight
+from braid.core import system
+from braid.core.batch import PAGE_TOKENS, Batch, Unit
+from braid.core.draw import Draw, Sample
 from braid.errors import BraidError
 from braid.ops import Conv, Experts, Forward, Hidden, KVState, Mlp, State
-from braid.sampling import Draw, Sample
 
 
 def _unit_shape(state: State, max_drafts: int) -> tuple[int, ...]:

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from braid.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Ints
 from braid.checkpoint import Weight
+from braid.core.batch import PAGE_TOKENS, STRIP_TOKENS, Batch, Ints
 from braid.ops import Collectives, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
-from braid.parallel import Placement
+from braid.ops.placement import ExpertPlacement
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -236,8 +236,8 @@ class ReferenceOps:
     def receive(self, batch: Batch, width: int) -> Tensor:
         return self._peers.receive(batch, width)
 
-    def dispatch(self, x: Tensor, routing: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+    def dispatch(self, x: Tensor, routing: Tensor, placement: ExpertPlacement) -> tuple[Tensor, Tensor]:
         return self._peers.dispatch(x, routing, placement)
 
-    def combine(self, results: Tensor, routing: Tensor, placement: Placement) -> Tensor:
+    def combine(self, results: Tensor, routing: Tensor, placement: ExpertPlacement) -> Tensor:
         return self._peers.combine(results, routing, placement)

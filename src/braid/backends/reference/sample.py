@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from braid.sampling import Draw, Logprobs, Sample
+from braid.core.draw import Draw, Logprobs, Sample
 
 
 def _scramble(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from braid import system
 from braid.backends import Setup
 from braid.backends.reference import ReferenceBackend
 from braid.backends.reference.sample import adjusted, described
@@ -17,11 +16,12 @@ from braid.backends.triton.kernels.sample import choose
 from braid.backends.triton.ops import TritonOps
 from braid.backends.triton.steps import Steps
 from braid.backends.triton.weights import encoding_of
-from braid.batch import Batch, Unit
 from braid.checkpoint import Weight
+from braid.core import system
+from braid.core.batch import Batch, Unit
+from braid.core.draw import Draw, Sample
 from braid.errors import BraidError
 from braid.ops import Experts, Forward, Mlp, State
-from braid.sampling import Draw, Sample
 
 logger = logging.getLogger("braid")
 

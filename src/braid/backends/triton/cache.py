@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from braid.backends.triton.kernels import IS_INTERPRETED, padded
-from braid.batch import PAGE_TOKENS, CacheSpec, Ints, Unit
+from braid.core.batch import PAGE_TOKENS, CacheSpec, Ints, Unit
 from braid.ops import Conv, DeltaRule, Hidden, KVState, State
 
 DELTA_COLUMNS = 128 if IS_INTERPRETED else 32  # of a head's state, that one program takes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from braid.backends import Setup
 from braid.backends.native import NativeBackend
-from braid.batch import Batch
+from braid.core.batch import Batch
 from braid.ops import Experts
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from braid.backends.triton.cache import Cache
 from braid.backends.triton.kernels import padded
-from braid.batch import Batch, Unit
+from braid.core.batch import Batch, Unit
 
 _MAX_GRAPH_ROWS = 512
 

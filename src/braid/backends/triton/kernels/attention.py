@@ -7,7 +7,7 @@ import triton.language as tl
 
 from braid.backends.triton.kernels import jit
 from braid.backends.triton.kernels.numbers import from_e4m3, to_e4m3
-from braid.batch import PAGE_TOKENS
+from braid.core.batch import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 NOTHING = tl.constexpr(-1e30)  # the peak of no scores

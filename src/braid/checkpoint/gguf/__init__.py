@@ -1,0 +1,1 @@
+"""Reads GGUF files, and gives their keys and tensors transformers' names."""

@@ -1,0 +1,1 @@
+"""Reads folders as transformers and the quantizers save them."""

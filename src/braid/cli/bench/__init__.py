@@ -1,0 +1,1 @@
+"""`braid bench` and `braid bench serve`."""

@@ -1,0 +1,1 @@
+"""What every layer may use: the batch, draws, checks of values, and the machine's limits."""

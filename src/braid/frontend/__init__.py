@@ -1,0 +1,1 @@
+"""Checks requests, feeds them to an engine, and turns its sequences into results."""

@@ -1,0 +1,1 @@
+"""Runs one model in several processes: starting the ranks, calling them, and the collectives between them."""

@@ -1,0 +1,1 @@
+"""The HTTP protocols, each translated to and from `Service`."""

@@ -1,0 +1,105 @@
+"""The routes that generate nothing."""
+
+import asyncio
+from importlib.metadata import version
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from braid.server.errors import ApiError
+from braid.server.routes.chat import Conversation, Message
+from braid.server.service import Service
+from braid.server.wire import Body, Items, Json, Many, Served, json_response
+
+router = APIRouter()
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[Message] | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Many[int]
+
+
+def _card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "braid",
+        "max_model_len": service.reader.max_model_len,
+    }
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    return json_response({"status": "ok"})
+
+
+@router.get("/version")
+async def get_version() -> Response:
+    return json_response({"version": version("braid-llm")})
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/expert_load")
+async def expert_load(service: Served) -> Response:
+    return json_response(await service.offload(service.expert_load))
+
+
+@router.get("/v1/models")
+async def list_models(service: Served) -> Response:
+    return json_response({"object": "list", "data": [_card(service, name) for name in service.names]})
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(name: str, service: Served) -> Response:
+    return json_response(_card(service, service.name(name)))
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: Served) -> Response:
+    service.name(body.model)
+
+    def encode() -> list[int]:
+        if body.prompt is not None and body.messages is None:
+            return service.reader.encode(body.prompt, body.add_special_tokens)
+        if body.prompt is None and body.messages is not None:
+            return service.chat_prompt(body.chat(body.messages)).token_ids
+        raise ApiError(400, "give either prompt or messages", "prompt")
+
+    tokens = await service.offload(encode)
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": service.reader.max_model_len})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: Served) -> Response:
+    service.name(body.model)
+    if len(body.tokens) > (limit := max(service.reader.max_model_len, 2**18)):
+        raise ApiError(400, f"tokens has more than {limit:,} entries", "tokens")
+    text = await service.offload(
+        lambda: service.tokenizer.decode(service.reader.check_tokens("each of tokens", body.tokens))
+    )
+    return json_response({"prompt": text})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: Served) -> Response:
+    names = ("bos_token", "eos_token", "pad_token", "chat_template")
+    return json_response({name: getattr(service.tokenizer, name) for name in names})
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(service: Served) -> Response:
+    service.runner.reset_prefix_cache()
+    return json_response({"success": True})
