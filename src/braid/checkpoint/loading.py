@@ -12,8 +12,8 @@ from braid.checkpoint.files import why_missing
 from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf
 from braid.checkpoint.gguf.translate import translate
 from braid.checkpoint.requantize import TARGETS
-from braid.checkpoint.safetensors.containers import text_config
-from braid.checkpoint.safetensors.folder import assume_weights, open_folder
+from braid.checkpoint.safetensors.containers import OTHER_PARTS, mimo_scales, name_map, text_config
+from braid.checkpoint.safetensors.folder import assume_weights, read_folder
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 
@@ -54,6 +54,11 @@ def locate(
     from braid.checkpoint.hub import download  # a local model never imports a network client
 
     return download(match[1], match[2], revision, weights, headers_into)
+
+
+def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore:
+    tensors = read_folder(folder, config, named, mimo_scales)
+    return WeightStore(str(folder), tensors, name_map(config, tensors), OTHER_PARTS)
 
 
 def open_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None, allow_bare: bool = False) -> Checkpoint:

@@ -10,6 +10,7 @@ import numpy as np
 from braid.checkpoint.formats import FLOATS, Bytes, Format, Indices
 from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
+from braid.core.stack import Stack
 from braid.errors import BraidError
 
 _MAX_TENSORS = 2**19
@@ -27,6 +28,8 @@ class WeightStore:
     target: Format | None = None  # what float matrices are quantized to
     prefix: str = ""
     taken: dict[str, Weight] = field(default_factory=dict)  # shared by all scopes
+    skipped: set[str] = field(default_factory=set)  # the same
+    is_gguf: bool = False
 
     def scope(self, name: str) -> "WeightStore":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -48,6 +51,27 @@ class WeightStore:
         weight = Weight(stored, self.assumed, shape, self._refuse_read) if self.assumed else self._find(stored, shape)
         self.taken[stored] = requantize(self.prefix + name, weight, self.target) if self.target else weight
         return self.taken[stored]
+
+    def take_experts(self, module: str, count: int, *shape: int) -> Stack[tuple[Weight, Weight | None]]:
+        """Takes the matrices of experts that are stored one by one, as `0.MODULE.weight`, `1.MODULE.weight`, ...
+
+        Each comes with its bias, if it is a packed layer that has one. Every expert is checked now.
+        """
+        layers = []
+        for number in range(count):
+            layer = self.scope(f"{number}.{module}")
+            weight = layer.take("weight", *shape)
+            bias = layer.take("bias", shape[0]) if layer.is_packed() and "bias" in layer else None
+            layers.append((weight, bias))
+        return Stack.of(layers)
+
+    def skip(self, name: str) -> None:
+        """Accepts a tensor that the model does not need, if it is stored. It counts as neither taken nor left out."""
+        self.skipped.add(self.stored_name(self.prefix + name))
+
+    def num_parameters(self) -> int:
+        """Counts the numbers in the weights that have been taken."""
+        return sum(weight.num_rows * weight.num_columns for weight in self.taken.values())
 
     def take_numbers(self, name: str) -> Weight | None:
         """An optional tensor of any shape, as one row."""
@@ -95,7 +119,7 @@ class WeightStore:
 
     def left_out(self) -> str:
         """The other parts that are stored and not taken, in words."""
-        unused = [name for name in self.tensors if name not in self.taken]
+        unused = [name for name in self.tensors if name not in self.taken and name not in self.skipped]
         found = {
             part: [each for each in prefixes if any(name.startswith(each) for name in unused)]
             for part, prefixes in self.other_parts.items()
@@ -113,7 +137,9 @@ class WeightStore:
             self.other_parts[part] if part else tuple(each for listed in self.other_parts.values() for each in listed)
         )
         if unused := [
-            name for name in self.tensors if name not in self.taken and name.startswith(prefixes) == bool(part)
+            name
+            for name in self.tensors
+            if name not in self.taken and name not in self.skipped and name.startswith(prefixes) == bool(part)
         ]:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise BraidError(f"{self.source}: unexpected tensor {unused[0]}{others}, for which the model has no place")

@@ -88,7 +88,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
             "count": mixtures[0].count,
             "chosen": mixtures[0].router.top_k,
         },
-        "parameters": sum(weight.num_rows * weight.num_columns for store in stores for weight in store.taken.values()),
+        "parameters": sum(store.num_parameters() for store in stores),
         "vocabulary": model.vocab_size,
         "context": model.context_length,
         "from_config_alone": checkpoint.weights.assumed is not None,

@@ -3,7 +3,13 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from braid.checkpoint.config import Config
+from braid.checkpoint.formats import Indices
+from braid.checkpoint.safetensors.packed import ScaleRows, stored_array
+from braid.checkpoint.weight import Weight
 
 _TEXT_MODELS = {  # a container's model type: where its text config is, and the family that runs it
     "qwen3_5": (("text_config",), "qwen3_5"),
@@ -59,3 +65,34 @@ def name_map(config: Config, stored: Collection[str]) -> Callable[[str], str]:
         return inner + name.removeprefix("model.") if name.startswith("model.") else top + name
 
     return stored_name
+
+
+def mimo_scales(config: Config, layers: Mapping[str, Mapping[str, Weight]], name: str) -> ScaleRows | None:
+    """MiMo's full-attention layers were quantized in blocks of 128 rows with each head's V right under its K. So every
+    head has K scales of its own, and the last of them covers the first rows of V too."""
+    attention, _, projection = name.rpartition(".")
+    if config.text("model_type") != "mimo_v2_flash" or projection not in ("k_proj", "v_proj"):
+        return None
+    keys, values = (layers.get(f"{attention}.{side}_proj", {}) for side in "kv")
+    if not all({"weight", "weight_scale_inv"} <= each.keys() for each in (keys, values)):
+        return None
+    key_scales, value_scales = keys["weight_scale_inv"], values["weight_scale_inv"]
+    key_width, value_width = config.integer("head_dim", 192), config.integer("v_head_dim", 128)
+    heads, num_key_blocks = keys["weight"].num_rows // key_width, -(-key_width // 128)
+    num_value_blocks = -(-(key_width + value_width) // 128) - num_key_blocks
+    if (
+        not heads * num_key_blocks == key_scales.num_rows != -(-heads * key_width // 128)
+        or value_scales.shape != (heads * num_value_blocks, key_scales.num_columns)
+        or value_scales.format != key_scales.format
+        or values["weight"].num_rows != heads * value_width
+    ):
+        return None
+
+    def rows(numbers: Indices) -> NDArray[Any]:
+        by_head = np.hstack(
+            [stored_array(each).reshape(heads, -1, each.num_columns) for each in (key_scales, value_scales)]
+        )
+        head, row = np.divmod(numbers, key_width if projection == "k_proj" else value_width)
+        return np.asarray(by_head[head, (row + key_width * (projection == "v_proj")) // 128])
+
+    return rows

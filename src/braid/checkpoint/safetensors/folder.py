@@ -1,6 +1,7 @@
 """Folders as transformers saves them."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -8,10 +9,9 @@ from safetensors import SafetensorError, safe_open
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import UNFINISHED, why_missing
 from braid.checkpoint.formats import BF16, F16, F32, Format
-from braid.checkpoint.safetensors.containers import OTHER_PARTS, name_map
-from braid.checkpoint.safetensors.quantized import gather_layers
+from braid.checkpoint.safetensors.quantized import FindScaleRows, gather_layers
 from braid.checkpoint.safetensors.schemes import SUPPORTED
-from braid.checkpoint.store import WeightStore
+from braid.checkpoint.store import Stored, WeightStore
 from braid.checkpoint.weight import TensorFile, Weight
 from braid.errors import BraidError
 
@@ -19,7 +19,9 @@ INDEX = "model.safetensors.index.json"
 QUANTIZATION_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 
-def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore:
+def read_folder(
+    folder: Path, config: Config, named: Path | None, find_scale_rows: FindScaleRows
+) -> Mapping[str, Stored]:
     """`named` is a file in the folder that the user pointed at."""
     tensors: dict[str, Weight] = {}
     for path in _weight_files(folder, named):
@@ -28,8 +30,7 @@ def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore
                 raise BraidError(f"{path}: the tensor {weight.name} is in another file too")
             if not weight.name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
                 tensors[weight.name] = weight
-    layers = gather_layers(str(folder), _with_quantization(folder, config), tensors)
-    return WeightStore(str(folder), layers, name_map(config, layers), OTHER_PARTS)
+    return gather_layers(str(folder), _with_quantization(folder, config), tensors, find_scale_rows)
 
 
 def _with_quantization(folder: Path, config: Config) -> Config:

@@ -23,19 +23,19 @@ ScaleRows = Callable[[Indices], NDArray[Any]]
 _WIDTHS = (2, 3, 4, 8)
 
 
-def array(tensor: Weight, lasting: bool = False) -> NDArray[Any]:
+def stored_array(tensor: Weight, lasting: bool = False) -> NDArray[Any]:
     """A stored tensor where it lies, as [rows, columns] of unsigned integers."""
     assert tensor.view
     return tensor.view(0, tensor.num_rows, lasting).blocks.view(f"<u{tensor.format.block_bytes}")
 
 
 def _by_row(tensor: Weight, size: int | None = None) -> Rows:
-    return lambda start, stop, lasting: array(tensor, lasting)[start:stop, :size]
+    return lambda start, stop, lasting: stored_array(tensor, lasting)[start:stop, :size]
 
 
 def _by_column(tensor: Weight, size: int | None = None, step: int = 1) -> Rows:
     """For a transposed tensor, each of whose columns holds `step` rows."""
-    return lambda start, stop, lasting: array(tensor, lasting).T[start // step : stop // step, :size]
+    return lambda start, stop, lasting: stored_array(tensor, lasting).T[start // step : stop // step, :size]
 
 
 def _compact(zeros: Bytes) -> Bytes:
@@ -146,9 +146,9 @@ class PackedLayer:
             if self.scale_rows:
                 return self.scale_rows(np.arange(start, stop))
             if height == 1:
-                return array(tensor, lasting).reshape(-1, num_groups)[start:stop]
+                return stored_array(tensor, lasting).reshape(-1, num_groups)[start:stop]
             matrices, within = np.divmod(np.arange(start, stop), per_matrix)
-            return np.asarray(array(tensor).reshape(-1, num_groups)[matrices * num_stored + within // height])
+            return np.asarray(stored_array(tensor).reshape(-1, num_groups)[matrices * num_stored + within // height])
 
         return rows, format, group
 
@@ -184,7 +184,7 @@ class PackedLayer:
             "awq" if is_awq else "words",
             _by_column(codes, -(-columns * step_bits // 32), 8 if is_awq else 1),
             _by_column(scales),
-            self._zeros(lambda: array(zeros), bits, is_awq),
+            self._zeros(lambda: stored_array(zeros), bits, is_awq),
         )
 
     def _compressed_integers(self, codes: Weight) -> Weight:
@@ -200,13 +200,13 @@ class PackedLayer:
 
         def unpacked_zeros(start: int, stop: int, lasting: bool) -> Bytes:
             middle = np.uint8(2 ** (bits - 1))
-            zeros = middle if stored_zeros is None else array(stored_zeros).reshape(-1, shape[1]) + middle
+            zeros = middle if stored_zeros is None else stored_array(stored_zeros).reshape(-1, shape[1]) + middle
             return _compact(np.broadcast_to(zeros, shape)[start:stop])
 
         zeros: Rows = unpacked_zeros
         if stored_zeros and stored_zeros.format.name == "I32":
             self._tensor("weight_zero_point", -(-shape[0] * bits // 32), shape[1])
-            zeros = self._zeros(lambda: array(stored_zeros).T, bits)
+            zeros = self._zeros(lambda: stored_array(stored_zeros).T, bits)
         elif stored_zeros:
             self._tensor(
                 "weight_zero_point",

@@ -2,19 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from braid.checkpoint.config import Config
-from braid.checkpoint.formats import FLOATS, Indices
-from braid.checkpoint.safetensors.packed import PackedLayer, ScaleRows, array
+from braid.checkpoint.formats import FLOATS
+from braid.checkpoint.safetensors.packed import PackedLayer, ScaleRows
 from braid.checkpoint.safetensors.schemes import read_schemes
 from braid.checkpoint.store import Stored
 from braid.checkpoint.weight import Weight
+
+# For FP8 scales that follow no grid. Takes the config, every layer's tensors by the last part of their names, and one
+# layer's name. Returns None for a layer whose scales are ordinary.
+FindScaleRows = Callable[[Config, Mapping[str, Mapping[str, Weight]], str], ScaleRows | None]
 
 _MARKS = {"qweight", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 _PARTS = _MARKS | {"weight", "qzeros", "g_idx", "weight_g_idx", "weight_zero_point", "weight_shape"}
@@ -25,7 +25,9 @@ _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_
 _STACK_SCALE = re.compile(r"(.*\.experts\.\w+_proj)_(scale(?:_inv)?)")
 
 
-def gather_layers(source: str, config: Config, tensors: Mapping[str, Weight]) -> dict[str, Stored]:
+def gather_layers(
+    source: str, config: Config, tensors: Mapping[str, Weight], find_scale_rows: FindScaleRows
+) -> dict[str, Stored]:
     """The tensors, with each quantized layer's as one `weight`, and cache scales as `k_scale` and `v_scale`."""
     result: dict[str, Stored] = {}
     layers: dict[str, dict[str, Weight]] = defaultdict(dict)
@@ -54,7 +56,7 @@ def gather_layers(source: str, config: Config, tensors: Mapping[str, Weight]) ->
 
     def build(name: str, shape: tuple[int, ...]) -> Weight:
         return PackedLayer(
-            source, name, layers[name], schemes(name), shape, _mimo_scales(config, layers, name)
+            source, name, layers[name], schemes(name), shape, find_scale_rows(config, layers, name)
         ).weight()
 
     for name, parts in layers.items():
@@ -63,32 +65,3 @@ def gather_layers(source: str, config: Config, tensors: Mapping[str, Weight]) ->
         else:
             result |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     return result
-
-
-def _mimo_scales(config: Config, layers: Mapping[str, Mapping[str, Weight]], name: str) -> ScaleRows | None:
-    """MiMo's full-attention layers were quantized in blocks of 128 rows with each head's V right under its K. So every
-    head has K scales of its own, and the last of them covers the first rows of V too."""
-    attention, _, projection = name.rpartition(".")
-    if config.text("model_type") != "mimo_v2_flash" or projection not in ("k_proj", "v_proj"):
-        return None
-    keys, values = (layers.get(f"{attention}.{side}_proj", {}) for side in "kv")
-    if not all({"weight", "weight_scale_inv"} <= each.keys() for each in (keys, values)):
-        return None
-    key_scales, value_scales = keys["weight_scale_inv"], values["weight_scale_inv"]
-    key_width, value_width = config.integer("head_dim", 192), config.integer("v_head_dim", 128)
-    heads, num_key_blocks = keys["weight"].num_rows // key_width, -(-key_width // 128)
-    num_value_blocks = -(-(key_width + value_width) // 128) - num_key_blocks
-    if (
-        not heads * num_key_blocks == key_scales.num_rows != -(-heads * key_width // 128)
-        or value_scales.shape != (heads * num_value_blocks, key_scales.num_columns)
-        or value_scales.format != key_scales.format
-        or values["weight"].num_rows != heads * value_width
-    ):
-        return None
-
-    def rows(numbers: Indices) -> NDArray[Any]:
-        by_head = np.hstack([array(each).reshape(heads, -1, each.num_columns) for each in (key_scales, value_scales)])
-        head, row = np.divmod(numbers, key_width if projection == "k_proj" else value_width)
-        return np.asarray(by_head[head, (row + key_width * (projection == "v_proj")) // 128])
-
-    return rows

@@ -7,8 +7,8 @@ from pathlib import Path
 from braid.checkpoint import Checkpoint, WeightStore, locate, open_checkpoint
 from braid.checkpoint.config import read_config
 from braid.checkpoint.gguf.reader import mtp_files
+from braid.checkpoint.loading import open_folder
 from braid.checkpoint.safetensors.containers import MTP_PART
-from braid.checkpoint.safetensors.folder import open_folder
 from braid.config.speculative import SpeculativeConfig
 from braid.errors import BraidError
 from braid.layers.decoder import Decoder
