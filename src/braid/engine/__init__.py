@@ -2,7 +2,8 @@
 
 from braid.engine.core import Engine
 from braid.engine.executor import Executor
+from braid.engine.protocol import EngineLike
 from braid.engine.scheduler import Limits
 from braid.engine.sequence import Sequence
 
-__all__ = ["Engine", "Executor", "Limits", "Sequence"]
+__all__ = ["Engine", "EngineLike", "Executor", "Limits", "Sequence"]
