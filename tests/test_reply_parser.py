@@ -23,7 +23,7 @@ TOOLS = [
         "function": {"name": "f", "parameters": {"properties": _PROPERTIES, "$defs": {"Flag": {"type": "boolean"}}}},
     }
 ]
-JSON, XML, MIMO, GRANITE = Dialect("json"), Dialect("xml"), Dialect("xml", padding=""), Dialect("granite")
+JSON, XML, MIMO, JSON_LIST = Dialect("json"), Dialect("xml"), Dialect("xml", padding=""), Dialect("json_list")
 
 
 def parse_in_pieces(text, size, dialect, start, is_complete, tools):
@@ -61,7 +61,7 @@ TWO_CALLS = {
     '<tool_call>\n{"arguments": {"count": 2}, "name": "f"}\n</tool_call>',
     XML: xml("\n", code=CODE) + "\n" + xml("\n", count=2),
     MIMO: xml("", code=CODE) + xml("", count=2),
-    GRANITE: "<|tool_call|>"
+    JSON_LIST: "<|tool_call|>"
     + json.dumps([{"name": "f", "arguments": each} for each in ({"code": CODE}, {"count": 2})]),
 }
 

@@ -92,7 +92,7 @@ def parse(rng):
     )
     tools = [{"function": {"name": "f", "parameters": schema}}]
     parser = ReplyParser(
-        Dialect(rng.choice(["json", "xml", "granite"])), rng.choice(["open", "thinking", "answer"]), tools
+        Dialect(rng.choice(["json", "xml", "json_list"])), rng.choice(["open", "thinking", "answer"]), tools
     )
     opening = rng.choice(["", "<tool_call><function=f><parameter=p>", '<tool_call>{"arguments":'])
     for piece in [opening, *rng.choices(PIECES, k=30)]:

@@ -22,7 +22,7 @@ _CALL_PARSERS: dict[str, dict[str, Any]] = {  # vLLM's names
     "qwen3_coder": {"call_form": "xml"},
     "qwen3_xml": {"call_form": "xml"},
     "mimo": {"call_form": "xml", "padding": ""},
-    "granite": {"call_form": "granite"},
+    "granite": {"call_form": "json_list"},
 }
 
 

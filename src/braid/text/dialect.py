@@ -11,10 +11,10 @@ from braid.errors import BraidError
 from braid.text import template
 
 THINK, THINK_END, CALL, CALL_END = "<think>", "</think>", "<tool_call>", "</tool_call>"
-GRANITE_CALL = "<|tool_call|>"
-MARKERS = (THINK, THINK_END, CALL, CALL_END, GRANITE_CALL)
+CALL_LIST = "<|tool_call|>"
+MARKERS = (THINK, THINK_END, CALL, CALL_END, CALL_LIST)
 
-CallForm = Literal["json", "xml", "granite"]
+CallForm = Literal["json", "xml", "json_list"]
 Start = Literal["thinking", "open", "answer"]  # of a reply; an open one may begin with THINK
 
 Tools = Sequence[Mapping[str, Any]]  # as OpenAI has them: {"type": "function", "function": {"name", "parameters"}}
@@ -40,8 +40,8 @@ class Dialect:
         objects = [
             json.dumps({"name": each["name"], "arguments": each["arguments"]}, ensure_ascii=False) for each in calls
         ]
-        if self.call_form == "granite":
-            return f"{GRANITE_CALL}[{', '.join(objects)}]"
+        if self.call_form == "json_list":
+            return f"{CALL_LIST}[{', '.join(objects)}]"
         return "\n".join(f"{CALL}\n{each}\n{CALL_END}" for each in objects)
 
     def describe_tools(self, tools: Tools) -> str:
@@ -68,7 +68,7 @@ def detect(source: str) -> Dialect:
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe_call", "arguments": {"key": "Value"}}}
     with_call = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
     return Dialect(
-        call_form="xml" if "<function=" in source else "granite" if GRANITE_CALL in source else "json",
+        call_form="xml" if "<function=" in source else "json_list" if CALL_LIST in source else "json",
         padding="" if re.search("<parameter=key>Value", with_call) else "\n",
         reasons=THINK in source or THINK_END in source,
         lists_tools="probe_function" in rendered(question, tools=[{"type": "function", "function": function}]),

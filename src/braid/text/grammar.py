@@ -7,7 +7,7 @@ from typing import Any
 
 from braid.config.sampling_params import StructuredOutputsParams
 from braid.errors import BraidError
-from braid.text.dialect import CALL, CALL_END, GRANITE_CALL, Dialect, Tools
+from braid.text.dialect import CALL, CALL_END, CALL_LIST, Dialect, Tools
 from braid.text.xml_values import properties_of, resolve, types_of
 
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays in its JSON
@@ -96,8 +96,8 @@ class Grammar:
             self._xml_call(each, rule.dialect.padding) if form == "xml" else self._json_call(each) for each in functions
         ]
         call = self._rule(" | ".join(bodies))
-        if form == "granite":
-            return f'{self.marker(GRANITE_CALL)} "[" {call}' + f' (", " {call})*' * (not rule.is_single) + ' "]"'
+        if form == "json_list":
+            return f'{self.marker(CALL_LIST)} "[" {call}' + f' (", " {call})*' * (not rule.is_single) + ' "]"'
         call = self._rule(f'{self.marker(CALL)} "\\n" {call} "\\n" {self.marker(CALL_END)}')
         return call + f' ("\\n"? {call})*' * (not rule.is_single)
 

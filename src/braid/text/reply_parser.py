@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from braid.text.call_parsers import CallParser, Part, Reader, parser_for, unfinished
-from braid.text.dialect import CALL, CALL_END, GRANITE_CALL, THINK, THINK_END, Dialect, Start, Tools
+from braid.text.dialect import CALL, CALL_END, CALL_LIST, THINK, THINK_END, Dialect, Start, Tools
 
 _OPENING = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
 _WHOLE_CALLS = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+\s*", re.DOTALL)
@@ -24,7 +24,7 @@ def _may_end_in_calls(text: str) -> bool:
 class ReplyParser(Reader):
     def __init__(self, dialect: Dialect, start: Start, tools: Tools) -> None:
         self._dialect, self._tools = dialect, tools
-        self._markers = (CALL, GRANITE_CALL)[: 1 + (dialect.call_form == "granite")] if tools else ()
+        self._markers = (CALL, CALL_LIST)[: 1 + (dialect.call_form == "json_list")] if tools else ()
         self._state: Start | CallParser = start
         self._is_in_thought_call = False
         self._skipped = "\n" * (start == "thinking")  # characters to drop from the beginning of what comes next
