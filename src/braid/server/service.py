@@ -115,6 +115,13 @@ class Service:
     def expert_load(self) -> dict[str, Any]:
         return self._llm.get_expert_load()
 
+    def reset_prefix_cache(self) -> None:
+        self.runner.reset_prefix_cache()
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token stands for, which may be part of a character."""
+        return self.tokenizer._bytes_of(token)
+
     def name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
             raise ApiError(

@@ -109,7 +109,7 @@ def _logprob(service: Service, token: int, entries: Mapping[int, Logprob], count
         return {
             "token": spell(service, each),
             "logprob": finite(entries[each]),
-            "bytes": list(service.tokenizer._bytes_of(each)),
+            "bytes": list(service.token_bytes(each)),
         }
 
     best = sorted(entries, key=lambda each: entries[each].rank)[:count]

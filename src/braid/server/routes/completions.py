@@ -34,7 +34,7 @@ def _logprobs(
     offsets = []
     for token in tokens:
         offsets.append(offset)
-        offset += sum(byte & 0xC0 != 0x80 for byte in service.tokenizer._bytes_of(token))  # the characters begun
+        offset += sum(byte & 0xC0 != 0x80 for byte in service.token_bytes(token))  # the characters begun
     lists = {
         "tokens": [spell(service, token) for token in tokens],
         "token_logprobs": [each and finite(each[token]) for token, each in zip(tokens, entries, strict=True)],

@@ -72,7 +72,7 @@ class OpenAIBody(SamplingBody):
 
 def spell(service: Service, token: int) -> str:
     """Different for each token of a position: one that is part of a character is given as its bytes."""
-    spelling = service.tokenizer._bytes_of(token)
+    spelling = service.token_bytes(token)
     try:
         return spelling.decode() or f"token_id:{token}"
     except UnicodeDecodeError:

@@ -101,5 +101,5 @@ async def tokenizer_info(service: Served) -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: Served) -> Response:
-    service.runner.reset_prefix_cache()
+    service.reset_prefix_cache()
     return json_response({"success": True})
