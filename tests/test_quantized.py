@@ -244,8 +244,8 @@ def test_quantizing_at_load_equals_a_quantized_file(saved, kind, tmp_path):
 def test_quantizing_at_load_spares_routers_and_norms(saved):
     checkpoint = open_checkpoint(saved("qwen3-next")[1]).quantized("q4_0")
     build_model(checkpoint, RankLayout())
-    for name, weight in checkpoint.weights.taken.items():
-        assert (weight.format.name == "Q4_0") == bool(re.search(ALL, name)), name
+    for weight, _ in checkpoint.weights.taken.census():
+        assert (weight.format.name == "Q4_0") == bool(re.search(ALL, weight.name)), weight.name
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from braid.core.arithmetic import ceil_div
+
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.integer]
 
-AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight rows is in a word
+WORD_BYTES = 4  # integer codes are packed into 32-bit words
+WORD_BITS = 32
+ROWS_PER_WORD = 8  # in AWQ's packing, where a word holds a nibble of each
+AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of those rows is in the word
 
 Packing = Literal["bytes", "words", "awq", "signed"]
 
@@ -18,8 +23,12 @@ Packing = Literal["bytes", "words", "awq", "signed"]
 class Parts(NamedTuple):
     """Some rows, as arrays with any strides, so that they can be views of a file.
 
-    By packing, `blocks` is: [rows, bytes]; [rows, 32-bit words]; [rows / 8, columns] words of eight rows' nibbles; or
-    [rows, bytes] with the top bit of each byte inverted.
+    What `blocks` holds depends on the packing:
+
+        bytes   [rows, bytes]
+        words   [rows, 32-bit words]
+        awq     [rows / 8, columns] words of eight rows' nibbles
+        signed  [rows, bytes] with the top bit of each byte inverted
     """
 
     packing: Packing
@@ -28,19 +37,21 @@ class Parts(NamedTuple):
     zeros: Bytes | None = None  # [rows, groups]
 
     def join(self) -> Bytes:
-        """The rows as `Format` describes them."""
-        blocks = self.blocks ^ np.uint8(0x80) if self.packing == "signed" else self.blocks
-        if self.packing == "awq":
+        """Returns a copy of the rows, laid out as `Format` describes them."""
+        blocks = self.blocks
+        if self.packing == "signed":
+            blocks = blocks ^ np.uint8(0x80)
+        elif self.packing == "awq":
             shifts = (4 * AWQ_NIBBLES[:, None]).astype(np.uint32)
-            codes = (blocks[:, None] >> shifts).astype(np.uint8).reshape(-1, blocks.shape[1])
-            blocks = codes[:, ::2] & 15 | codes[:, 1::2] << 4
+            codes = (blocks[:, None] >> shifts).astype(np.uint8).reshape(-1, blocks.shape[1])  # in the low nibbles
+            blocks = (codes[:, ::2] & 0x0F) | (codes[:, 1::2] << 4)
         parts = [part for part in (blocks, self.scales, self.zeros) if part is not None]
         return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=1)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A row is a run of blocks, each of which holds `block_weights` weights in `block_bytes` bytes.
+    """The layout of a row: a run of blocks, each of which holds `block_weights` weights in `block_bytes` bytes.
 
     GGUF's blocks contain their scales. In a format with a `scale`, the blocks are a little-endian bit stream of bare
     codes, and are followed by a scale for every `group` weights and then, for integer codes, by as many zero bytes.
@@ -53,41 +64,54 @@ class Format:
     group: int = 0
 
     def __str__(self) -> str:
-        return "MX" * (self.scale == E8M0) + self.name
+        return f"MX{self.name}" if self.scale == E8M0 else self.name
 
     @property
     def has_zeros(self) -> bool:
         return self.name.startswith("INT")
 
     def num_groups(self, num_weights: int) -> int:
-        return -(-num_weights // self.group) if self.scale else 0
+        """Counts the scales that follow the blocks of a row of this length."""
+        return ceil_div(num_weights, self.group) if self.scale else 0
 
     def num_block_bytes(self, num_weights: int) -> int:
-        return -(-num_weights * self.block_bytes // self.block_weights)
+        """Returns the size of a row without the scales and zeros that follow its blocks."""
+        return ceil_div(num_weights * self.block_bytes, self.block_weights)
 
     def num_bytes(self, num_weights: int) -> int:
-        group_bytes = self.scale.block_bytes + self.has_zeros if self.scale else 0
+        """Returns the size of a whole row."""
+        if not self.scale:
+            return self.num_block_bytes(num_weights)
+        group_bytes = self.scale.block_bytes
+        if self.has_zeros:
+            group_bytes += 1
         return self.num_block_bytes(num_weights) + self.num_groups(num_weights) * group_bytes
 
     def split(self, rows: Bytes, num_weights: int) -> Parts:
+        """Parts rows into their blocks, scales and zeros. `Parts.join` undoes it."""
         if not self.scale:
             return Parts("bytes", rows)
-        size = self.scale.block_bytes
-        ends = np.cumsum([self.num_block_bytes(num_weights), self.num_groups(num_weights) * size])
-        blocks, scales, zeros = np.split(rows, ends, axis=1)
-        return Parts("bytes", blocks, np.ascontiguousarray(scales).view(f"<u{size}"), zeros if self.has_zeros else None)
+        scales_start = self.num_block_bytes(num_weights)
+        zeros_start = scales_start + self.num_groups(num_weights) * self.scale.block_bytes
+        scales = np.ascontiguousarray(rows[:, scales_start:zeros_start]).view(f"<u{self.scale.block_bytes}")
+        zeros = rows[:, zeros_start:] if self.has_zeros else None
+        return Parts("bytes", rows[:, :scales_start], scales, zeros)
 
     def decode(self, rows: Bytes, num_weights: int, groups: Indices | None = None) -> Floats:
-        """`groups` has each column's group, where they are not in order."""
+        """Returns the values of rows. `groups` has each column's group, where they are not in order."""
         _, blocks, scales, zeros = self.split(rows, num_weights)
         if self.scale is None or scales is None:
             return self._decode_blocks(np.ascontiguousarray(rows))
-        groups = np.arange(num_weights) // self.group if groups is None else groups
-        codes = read_bits(blocks, 8 * self.block_bytes // self.block_weights, np.arange(num_weights))
+        columns = np.arange(num_weights)
+        if groups is None:
+            groups = columns // self.group
+        codes = read_bits(blocks, 8 * self.block_bytes // self.block_weights, columns)
         values = _minifloats(self.name)[codes] if zeros is None else codes.astype(np.float32) - zeros[:, groups]
-        return np.ascontiguousarray(values * self.scale._decode_blocks(scales.view(np.uint8))[:, groups], np.float32)
+        steps = self.scale._decode_blocks(scales.view(np.uint8))[:, groups]
+        return np.ascontiguousarray(values * steps, np.float32)
 
     def _decode_blocks(self, rows: Bytes) -> Floats:
+        """Decodes a format that has no scales outside its blocks."""
         if self == BF16:
             return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self == E8M0:
@@ -100,23 +124,32 @@ class Format:
 
 
 def _minifloats(name: str) -> Floats:
-    """The value of each code."""
+    """Returns the value of each code of a float format of 8 bits or fewer."""
     import ml_dtypes
 
-    kind = {"FP8": ml_dtypes.float8_e4m3fn, "FP4": ml_dtypes.float4_e2m1fn, "E8M0": ml_dtypes.float8_e8m0fnu}[name]
-    return np.asarray(np.arange(16 if name == "FP4" else 256, dtype=np.uint8).view(kind), np.float32)
+    dtypes = {"FP8": ml_dtypes.float8_e4m3fn, "FP4": ml_dtypes.float4_e2m1fn, "E8M0": ml_dtypes.float8_e8m0fnu}
+    num_codes = 16 if name == "FP4" else 256
+    return np.asarray(np.arange(num_codes, dtype=np.uint8).view(dtypes[name]), np.float32)
 
 
 def read_bits(streams: Bytes, bits: int, indices: Indices) -> Bytes:
-    """These codes of each row, which is a little-endian bit stream."""
-    first, last = indices * bits // 8, (indices * bits + bits - 1) // 8
-    pairs = streams[:, first] | streams[:, last].astype(np.uint16) << 8 if 8 % bits else streams[:, first]
-    return np.asarray(pairs >> (indices * bits % 8).astype(np.uint8) & (2**bits - 1), np.uint8)
+    """Returns the codes at these indices of each row, which is a little-endian stream of codes of this width."""
+    first_bits = indices * bits
+    windows: NDArray[Any] = streams[:, first_bits // 8]
+    if 8 % bits:  # a code may go on in the next byte
+        last_bytes = streams[:, (first_bits + bits - 1) // 8]
+        windows = windows | (last_bytes.astype(np.uint16) << 8)
+    shifts = (first_bits % 8).astype(np.uint8)
+    return np.asarray((windows >> shifts) & (2**bits - 1), np.uint8)
 
 
-F32, F16, BF16, E8M0 = Format("F32", 1, 4), Format("F16", 1, 2), Format("BF16", 1, 2), Format("E8M0", 1, 1)
+F32 = Format("F32", 1, 4)
+F16 = Format("F16", 1, 2)
+BF16 = Format("BF16", 1, 2)
 FLOATS = (F32, F16, BF16)
-Q4_0, Q8_0 = Format("Q4_0", 32, 18), Format("Q8_0", 32, 34)
+E8M0 = Format("E8M0", 1, 1)  # a power of two, which the MX formats have as their scale
+Q4_0 = Format("Q4_0", 32, 18)
+Q8_0 = Format("Q8_0", 32, 34)
 
 _USUAL_GGUF = {  # by the type's number. A file with only these does not wait for the gguf package to be imported.
     0: F32,
@@ -132,9 +165,12 @@ _USUAL_GGUF = {  # by the type's number. A file with only these does not wait fo
 
 
 def gguf_format(number: int) -> Format | None:
-    """None for a type that the gguf package does not know."""
+    """Returns the format with this number in GGUF, or None if the gguf package does not know it."""
     if number in _USUAL_GGUF:
         return _USUAL_GGUF[number]
     import gguf
 
-    return next((Format(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items() if kind == number), None)
+    for kind, (block_weights, block_bytes) in gguf.GGML_QUANT_SIZES.items():
+        if kind == number:
+            return Format(kind.name, block_weights, block_bytes)
+    return None

@@ -1,12 +1,15 @@
 """A checkpoint's weights by name, with an account of which ones a model took."""
 
+import functools
 import math
+from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from braid.checkpoint.account import Account, Taken, TakenExperts
 from braid.checkpoint.formats import FLOATS, Bytes, Format, Indices
 from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
@@ -16,10 +19,13 @@ from braid.errors import BraidError
 _MAX_TENSORS = 2**19
 
 Stored = Weight | Callable[[tuple[int, ...]], Weight]  # a packed layer is put together once its shape is known
+WeightAndBias = tuple[Weight, Weight | None]
 
 
 @dataclass(frozen=True)
 class WeightStore:
+    """Hands a model its weights by the model's own names, and checks their shapes. It reads no weights itself."""
+
     source: str
     tensors: Mapping[str, Stored]
     stored_name: Callable[[str], str]  # from the name that a model asks for
@@ -27,119 +33,210 @@ class WeightStore:
     assumed: Format | None = None  # with a bare config, every tensor is taken to exist in this format
     target: Format | None = None  # what float matrices are quantized to
     prefix: str = ""
-    taken: dict[str, Weight] = field(default_factory=dict)  # shared by all scopes
-    skipped: set[str] = field(default_factory=set)  # the same
+    taken: Account = field(default_factory=Account)  # shared by all scopes
+    skipped: set[str] = field(default_factory=set)  # shared by all scopes
     is_gguf: bool = False
 
     def scope(self, name: str) -> "WeightStore":
+        """Returns the store as this module sees it: every name gets the module's name in front."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.stored_name(self.prefix + name) in self.tensors
+        return self._stored(name) in self.tensors
 
     def has_module(self, name: str) -> bool:
         return f"{name}.weight" in self
 
     def is_packed(self) -> bool:
-        return callable(self.tensors.get(self.stored_name(f"{self.prefix}weight")))
+        """Tells whether this scope's `weight` is a quantized layer of several tensors."""
+        return callable(self.tensors.get(self._stored("weight")))
 
     def take(self, name: str, *shape: int) -> Weight:
-        """Axes of length one may be stored or not."""
-        stored = self.stored_name(self.prefix + name)
-        if len(self.taken) >= _MAX_TENSORS:
-            raise BraidError(f"{self.source}: the config implies more than {_MAX_TENSORS:,} tensors")
-        weight = Weight(stored, self.assumed, shape, self._refuse_read) if self.assumed else self._find(stored, shape)
-        self.taken[stored] = requantize(self.prefix + name, weight, self.target) if self.target else weight
-        return self.taken[stored]
+        """Takes a tensor that must exist with this shape. Axes of length one may be stored or not."""
+        stored = self._stored(name)
+        weight = self._requantized(name, self._fit(stored, self.tensors.get(stored), shape))
+        self._record(stored, weight)
+        return weight
 
-    def take_experts(self, module: str, count: int, *shape: int) -> Stack[tuple[Weight, Weight | None]]:
+    def take_experts(self, module: str, count: int, *shape: int) -> Stack[WeightAndBias]:
         """Takes the matrices of experts that are stored one by one, as `0.MODULE.weight`, `1.MODULE.weight`, ...
 
-        Each comes with its bias, if it is a packed layer that has one. Every expert is checked now.
+        Each comes with its bias, if it is a packed layer that has one. Every expert is checked at once, and made
+        again whenever the stack is asked for it.
         """
-        layers = []
+        make = functools.partial(self._make_expert, module, shape)
+        if self.assumed:
+            weight, _ = make(0)
+            self._record_experts(module, count, [(weight, count)], with_bias=())
+            return _stack(make, (0,) * count)
+
+        labels: dict[tuple[Format, bool, Format | None], int] = {}  # all have the same shape
+        kinds = []
+        with_bias = []
         for number in range(count):
-            layer = self.scope(f"{number}.{module}")
-            weight = layer.take("weight", *shape)
-            bias = layer.take("bias", shape[0]) if layer.is_packed() and "bias" in layer else None
-            layers.append((weight, bias))
-        return Stack.of(layers)
+            weight, bias = make(number)
+            traits = (weight.format, weight.view is None, bias.format if bias else None)
+            kinds.append(labels.setdefault(traits, len(labels)))
+            if bias:
+                with_bias.append(number)
 
-    def skip(self, name: str) -> None:
-        """Accepts a tensor that the model does not need, if it is stored. It counts as neither taken nor left out."""
-        self.skipped.add(self.stored_name(self.prefix + name))
-
-    def num_parameters(self) -> int:
-        """Counts the numbers in the weights that have been taken."""
-        return sum(weight.num_rows * weight.num_columns for weight in self.taken.values())
+        stack = _stack(make, kinds)
+        census = []
+        for (weight, bias), num_experts in stack.census():
+            census.append((weight, num_experts))
+            if bias:
+                census.append((bias, num_experts))
+        self._record_experts(module, count, census, with_bias=array("I", with_bias))
+        return stack
 
     def take_numbers(self, name: str) -> Weight | None:
-        """An optional tensor of any shape, as one row."""
-        weight = self.tensors.get(self.stored_name(self.prefix + name))
+        """Takes an optional tensor of any shape, as one row."""
+        weight = self.tensors.get(self._stored(name))
         if not isinstance(weight, Weight):
             return None
         return self.take(name, *weight.shape).map(np.ravel, (weight.num_rows * weight.num_columns,))
 
     def take_integers(self, name: str) -> Indices | None:
-        """An optional table, which is read at once."""
-        weight = self.tensors.get(stored := self.stored_name(self.prefix + name))
+        """Takes an optional table of integers, and reads it at once."""
+        stored = self._stored(name)
+        weight = self.tensors.get(stored)
         if not isinstance(weight, Weight):
             return None
-        self.taken[stored] = replace(weight, view=None)
-        data = weight.read(0, weight.num_rows)
-        values = weight.to_floats() if weight.format in FLOATS else data.view(f"<i{weight.format.block_bytes}")
+        self.taken.add(stored, replace(weight, view=None))
+        if weight.format in FLOATS:
+            values = weight.to_floats()
+        else:
+            values = weight.read(0, weight.num_rows).view(f"<i{weight.format.block_bytes}")
         return values.astype(np.int64).ravel()
 
-    def _find(self, stored: str, shape: tuple[int, ...]) -> Weight:
-        if stored not in self.tensors:
-            raise BraidError(f"{self.source}: the tensor {stored} is missing")
-        if callable(weight := self.tensors[stored]):
-            return weight(shape)
-        if weight.format.block_weights == 1 and weight.format not in FLOATS:
-            raise BraidError(
-                f"{self.source}: the tensor {weight.name} has the type {weight.format}; supported are F32, F16, BF16"
-            )
-        found, expected = ([size for size in each if size != 1] for each in (weight.shape, shape))
-        if found != expected or weight.num_columns != math.prod(shape[-1:]):
-            raise BraidError(
-                f"{self.source}: the tensor {weight.name} has the shape {list(weight.shape)}, "
-                f"but the config implies {list(shape)}"
-            )
-        return replace(weight, shape=shape)
+    def skip(self, name: str) -> None:
+        """Accepts a tensor that the model does not need, if it is stored. It counts as neither taken nor left out."""
+        self.skipped.add(self._stored(name))
 
-    def _refuse_read(self, start: int, stop: int) -> Bytes:
-        raise BraidError(f"{self.source} has no weights")
+    def num_parameters(self) -> int:
+        """Counts the numbers in the weights that have been taken."""
+        return sum(count * weight.num_rows * weight.num_columns for weight, count in self.taken.census())
 
     def bytes_by_format(self) -> dict[str, int]:
-        """Of what is taken, largest first."""
+        """Returns the size of the taken weights in each format, largest first."""
         sizes: Counter[str] = Counter()
-        for weight in self.taken.values():
-            sizes[str(weight.format)] += weight.num_bytes
+        for weight, count in self.taken.census():
+            sizes[str(weight.format)] += count * weight.num_bytes
         return dict(sizes.most_common())
 
-    def left_out(self) -> str:
-        """The other parts that are stored and not taken, in words."""
-        unused = [name for name in self.tensors if name not in self.taken and name not in self.skipped]
-        found = {
-            part: [each for each in prefixes if any(name.startswith(each) for name in unused)]
-            for part, prefixes in self.other_parts.items()
-        }
-        return ", ".join(
-            f"{part} ({' '.join(f'{each}*' for each in prefixes)})" for part, prefixes in found.items() if prefixes
-        )
-
     def has_part(self, part: str) -> bool:
-        return any(name.startswith(self.other_parts.get(part, ())) for name in self.tensors)
+        """Tells whether any tensor of this one of the other parts is stored."""
+        prefixes = self.other_parts.get(part, ())
+        return any(name.startswith(prefixes) for name in self.tensors)
+
+    def left_out(self) -> str:
+        """Describes the other parts that are stored and not taken. The text is empty if there are none."""
+        unused = self._unused(filter(self._is_of_other_part, self.tensors))
+        descriptions = []
+        for part, prefixes in self.other_parts.items():
+            patterns = [f"{prefix}*" for prefix in prefixes if any(name.startswith(prefix) for name in unused)]
+            if patterns:
+                descriptions.append(f"{part} ({' '.join(patterns)})")
+        return ", ".join(descriptions)
 
     def check_all_taken(self, part: str | None = None) -> None:
-        """Of one of the other parts, or else of the model itself."""
-        prefixes = (
-            self.other_parts[part] if part else tuple(each for listed in self.other_parts.values() for each in listed)
-        )
-        if unused := [
-            name
-            for name in self.tensors
-            if name not in self.taken and name not in self.skipped and name.startswith(prefixes) == bool(part)
-        ]:
+        """Refuses any tensor that is left over in one of the other parts, or by default in the model itself."""
+        if part:
+            unused = self._unused(name for name in self.tensors if name.startswith(self.other_parts[part]))
+        else:
+            unused = [name for name in self._unused(self.tensors) if not self._is_of_other_part(name)]
+        if unused:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise BraidError(f"{self.source}: unexpected tensor {unused[0]}{others}, for which the model has no place")
+
+    def _stored(self, name: str) -> str:
+        return self.stored_name(self.prefix + name)
+
+    def _is_of_other_part(self, stored: str) -> bool:
+        return any(stored.startswith(prefixes) for prefixes in self.other_parts.values())
+
+    def _unused(self, stored_names: Iterable[str]) -> list[str]:
+        """Returns those of these names that are neither taken nor skipped, in the same order."""
+        candidates = list(stored_names)
+        if not candidates:
+            return []
+        used = self.skipped.union(self.taken.stored_names())
+        return [name for name in candidates if name not in used]
+
+    def _record(self, name: str, entry: Taken) -> None:
+        self.taken.add(name, entry)
+        if self.taken.num_tensors > _MAX_TENSORS:
+            raise BraidError(f"{self.source}: the config implies more than {_MAX_TENSORS:,} tensors")
+
+    def _record_experts(
+        self, module: str, count: int, census: list[tuple[Weight, int]], with_bias: Collection[int]
+    ) -> None:
+        """Enters a stack in the account. `with_bias` has the numbers of the experts that have a bias."""
+        # The entry must not refer to this store: a cycle would keep the files open until a garbage collection.
+        names = functools.partial(_expert_names, self.stored_name, self.prefix, module, count, with_bias)
+        first = self._stored(f"0.{module}.weight")
+        self._record(f"{first} and the other experts", TakenExperts(census, names))
+
+    def _make_expert(self, module: str, shape: tuple[int, ...], number: int) -> WeightAndBias:
+        name = f"{number}.{module}.weight"
+        stored = self._stored(name)
+        found = self.tensors.get(stored)
+        weight = self._requantized(name, self._fit(stored, found, shape))
+        if not callable(found):
+            return weight, None
+        stored = self._stored(f"{number}.{module}.bias")
+        if stored not in self.tensors:
+            return weight, None
+        return weight, self._fit(stored, self.tensors[stored], shape[:1])
+
+    def _requantized(self, name: str, weight: Weight) -> Weight:
+        return requantize(self.prefix + name, weight, self.target) if self.target else weight
+
+    def _fit(self, stored: str, found: Stored | None, shape: tuple[int, ...]) -> Weight:
+        """Returns what was found under a stored name as a weight of this shape, or says why it is none."""
+        if self.assumed:
+            return Weight(stored, self.assumed, shape, functools.partial(_refuse_read, self.source))
+        if found is None:
+            raise BraidError(f"{self.source}: the tensor {stored} is missing")
+        if callable(found):
+            return found(shape)
+        if found.format.block_weights == 1 and found.format not in FLOATS:
+            raise BraidError(
+                f"{self.source}: the tensor {found.name} has the type {found.format}; supported are F32, F16, BF16"
+            )
+        if found.shape != shape and not _has_same_rows(found, shape):
+            raise BraidError(
+                f"{self.source}: the tensor {found.name} has the shape {list(found.shape)}, "
+                f"but the config implies {list(shape)}"
+            )
+        return replace(found, shape=shape)
+
+
+def _has_same_rows(weight: Weight, shape: tuple[int, ...]) -> bool:
+    """Tells whether a shape differs from the weight's only in axes of length one, and leaves a row as long."""
+    stored_sizes = [size for size in weight.shape if size != 1]
+    expected_sizes = [size for size in shape if size != 1]
+    return stored_sizes == expected_sizes and weight.num_columns == math.prod(shape[-1:])
+
+
+def _refuse_read(source: str, start: int, stop: int) -> Bytes:
+    raise BraidError(f"{source} has no weights")
+
+
+def _expert_names(
+    stored_name: Callable[[str], str], prefix: str, module: str, count: int, with_bias: Collection[int]
+) -> Iterator[str]:
+    for number in range(count):
+        yield stored_name(f"{prefix}{number}.{module}.weight")
+    for number in with_bias:
+        yield stored_name(f"{prefix}{number}.{module}.bias")
+
+
+@functools.lru_cache(maxsize=1)
+def _numbers(count: int) -> tuple[int, ...]:
+    return tuple(range(count))
+
+
+def _stack(make: Callable[[int], WeightAndBias], kinds: Sequence[int]) -> Stack[WeightAndBias]:
+    """Returns a stack that shares its experts' numbers with the others. Each number above 256 is an object."""
+    return Stack(make, kinds).select(_numbers(len(kinds)))

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from braid.checkpoint.files import UNFINISHED, check_beginning, unreadable
-from braid.checkpoint.formats import F32, Bytes, Floats, Format, Indices, Parts
+from braid.checkpoint.files import BEGINNING_BYTES, UNFINISHED, check_beginning, unreadable
+from braid.checkpoint.formats import F32, ROWS_PER_WORD, WORD_BYTES, Bytes, Floats, Format, Indices, Parts
 from braid.errors import BraidError
+
+_MAX_READ_BYTES = 2**30  # systems limit what one call reads to 2 GiB
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """The last axis is a row; all the others together count rows."""
+    """A tensor whose rows are read on demand. The last axis is a row; all the others together count rows."""
 
     name: str  # as stored
     format: Format
@@ -44,30 +46,33 @@ class Weight:
         return self.num_rows * self.row_bytes
 
     def float_rows(self, start: int, stop: int) -> Floats:
+        """Reads and decodes rows `start:stop`, as [stop - start, num_columns]."""
         return self.format.decode(self.read(start, stop), self.num_columns, self.groups())
 
     def to_floats(self) -> Floats:
         return self.float_rows(0, self.num_rows).reshape(self.shape)
 
     def recode(self, format: Format, encode: Callable[[Floats], Bytes]) -> "Weight":
+        """Returns this weight in another format. `encode` turns decoded rows into that format's, as they are read."""
         return Weight(self.name, format, self.shape, lambda start, stop: encode(self.float_rows(start, stop)))
 
     def slice_rows(self, rows: range) -> "Weight":
-        whole = self.view
+        """Returns a matrix of these consecutive rows."""
 
         def read(start: int, stop: int) -> Bytes:
             return self.read(rows.start + start, rows.start + stop)
 
         def view(start: int, stop: int, lasting: bool) -> Parts:
-            assert whole
-            return whole(rows.start + start, rows.start + stop, lasting)
+            assert self.view
+            return self.view(rows.start + start, rows.start + stop, lasting)
 
-        # Some packings hold eight rows in a word.
-        is_viewable = whole and not (self.format.has_zeros and (rows.start % 8 or rows.stop % 8))
+        # Some packings of integers hold several rows in a word.
+        is_aligned = rows.start % ROWS_PER_WORD == 0 and rows.stop % ROWS_PER_WORD == 0
+        is_viewable = self.view is not None and (is_aligned or not self.format.has_zeros)
         return replace(self, shape=(len(rows), self.num_columns), read=read, view=view if is_viewable else None)
 
     def reorder(self, order: Indices) -> "Weight":
-        """The rows of a matrix, or the numbers of a vector, that `order` lists."""
+        """Returns the rows of a matrix, or the numbers of a vector, that `order` lists."""
         if len(self.shape) == 1:
             return self.map(lambda values: values[order], (len(order),))
 
@@ -79,7 +84,7 @@ class Weight:
         return replace(self, shape=(len(order), self.num_columns), read=read, view=None)
 
     def map(self, function: Callable[[Floats], Floats], shape: tuple[int, ...] | None = None) -> "Weight":
-        """A float32 weight that is computed from this one. For small tensors."""
+        """Returns a float32 weight that is computed from this one. Each read computes it all, so it should be small."""
         shape = self.shape if shape is None else shape
 
         def read(start: int, stop: int) -> Bytes:
@@ -89,40 +94,91 @@ class Weight:
         return Weight(self.name, F32, shape, read)
 
     def can_cut(self, column: int) -> bool:
-        """Whether no block, and no group under one scale, has columns on both sides."""
-        format = self.format
-        unit = format.group if format.num_groups(self.num_columns) > 1 else format.block_weights
-        return column in (0, self.num_columns) or (column % unit == 0 and self.groups() is None)
+        """Tells whether no block, and no group under one scale, has columns on both sides of a cut before this one."""
+        if column in (0, self.num_columns):
+            return True
+        has_groups = self.format.num_groups(self.num_columns) > 1
+        unit = self.format.group if has_groups else self.format.block_weights
+        return column % unit == 0 and self.groups() is None
 
     def slice_columns(self, columns: range) -> "Weight":
+        """Returns these consecutive columns. `can_cut` must allow both ends."""
         if len(self.shape) == 1:
             return self.reorder(np.asarray(columns))
-        assert self.can_cut(columns.start) and self.can_cut(columns.stop)
-        format, whole, groups = self.format, self.view, slice(None)
-        first, last = format.num_block_bytes(columns.start), format.num_block_bytes(columns.stop)
-        spans = {"words": slice(first // 4, last // 4), "awq": slice(columns.start, columns.stop)}
-        if format.num_groups(self.num_columns) > 1:
-            groups = slice(columns.start // format.group, format.num_groups(columns.stop))
-
-        def cut(parts: Parts) -> Parts:
-            blocks = parts.blocks[:, spans.get(parts.packing, slice(first, last))]
-            return Parts(parts.packing, blocks, *(None if each is None else each[:, groups] for each in parts[2:]))
+        assert self.can_cut(columns.start)
+        assert self.can_cut(columns.stop)
 
         def view(start: int, stop: int, lasting: bool) -> Parts:
-            assert whole
-            return cut(whole(start, stop, lasting))
+            assert self.view
+            return self._cut(self.view(start, stop, lasting), columns)
 
         def read(start: int, stop: int) -> Bytes:
-            if whole and not format.has_zeros:  # touches only the pages of these columns
-                return view(start, stop, False).join()
-            return cut(format.split(self.read(start, stop), self.num_columns)).join()
+            if self.view and not self.format.has_zeros:  # touches only the pages of these columns
+                return view(start, stop, lasting=False).join()
+            parts = self.format.split(self.read(start, stop), self.num_columns)
+            return self._cut(parts, columns).join()
 
-        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read, view=view if whole else None)
+        return replace(self, shape=(*self.shape[:-1], len(columns)), read=read, view=view if self.view else None)
+
+    def _cut(self, parts: Parts, columns: range) -> Parts:
+        """Returns some columns of the parts of this weight's rows, without a copy."""
+        first_byte = self.format.num_block_bytes(columns.start)
+        last_byte = self.format.num_block_bytes(columns.stop)
+        if parts.packing == "words":
+            blocks = parts.blocks[:, first_byte // WORD_BYTES : last_byte // WORD_BYTES]
+        elif parts.packing == "awq":
+            blocks = parts.blocks[:, columns.start : columns.stop]
+        else:
+            blocks = parts.blocks[:, first_byte:last_byte]
+
+        groups = slice(None)  # a scale for the whole row serves any part of it
+        if self.format.num_groups(self.num_columns) > 1:
+            groups = slice(columns.start // self.format.group, self.format.num_groups(columns.stop))
+        scales = None if parts.scales is None else parts.scales[:, groups]
+        zeros = None if parts.zeros is None else parts.zeros[:, groups]
+        return Parts(parts.packing, blocks, scales, zeros)
+
+
+def deferred(name: str, example: Weight, make: Callable[[], Weight]) -> Weight:
+    """Returns a stand-in for a weight that takes many objects to make. It is made when it is first read.
+
+    The example must have the same format and shape, and a view if and only if that weight has one.
+    """
+    rows = _DeferredRows(make)
+    view = rows.view if example.view else None
+    return Weight(name, example.format, example.shape, read=rows.read, view=view, groups=rows.groups)
+
+
+class _DeferredRows:
+    __slots__ = ("_made", "_make")
+
+    def __init__(self, make: Callable[[], Weight]) -> None:
+        self._make = make
+        self._made: Weight | None = None
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self._weight().read(start, stop)
+
+    def view(self, start: int, stop: int, lasting: bool) -> Parts:
+        view = self._weight().view
+        assert view
+        return view(start, stop, lasting)
+
+    def groups(self) -> Indices | None:
+        return self._weight().groups()
+
+    def _weight(self) -> Weight:
+        if self._made is None:
+            self._made = self._make()
+        return self._made
 
 
 class TensorFile:
-    """Rows that are read count against the process's memory only while they are repacked. So do those in a mapping
-    that does not last."""
+    """An open file of tensors, whose bytes can be read or mapped.
+
+    Rows that are read count against the process's memory only while they are repacked. So do those in a mapping that
+    does not last.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -135,42 +191,62 @@ class TensorFile:
         self._lasting: mmap.mmap | None = None
         if not path.is_file():
             raise BraidError(f"{path} is not a regular file")
-        if os.path.exists(f"{path}.aria2") or not self.size:  # aria2 fills a file of the full size
-            raise BraidError(f"{path} is {'still being written' if self.size else 'empty'} ({UNFINISHED})")
-        check_beginning(path, os.pread(self.descriptor, 64, 0))
+        if not self.size:
+            raise BraidError(f"{path} is empty ({UNFINISHED})")
+        if os.path.exists(f"{path}.aria2"):  # aria2 fills a file of the full size
+            raise BraidError(f"{path} is still being written ({UNFINISHED})")
+        check_beginning(path, os.pread(self.descriptor, BEGINNING_BYTES, 0))
 
     def map(self, offset: int, size: int, lasting: bool) -> Bytes:
-        """The mapping lives as long as the array. Those that last share one, since each holds a descriptor."""
+        """Returns bytes in a mapping that lives as long as the array.
+
+        Mappings that last are one and the same, since each holds a file descriptor.
+        """
         if os.fstat(self.descriptor).st_size < self.size:
             raise BraidError(f"{self.path} is truncated")
         mapping = self._lasting if lasting else None
         if mapping is None:
             mapping = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
-            self._lasting = mapping if lasting else self._lasting
+            if lasting:
+                self._lasting = mapping
         return np.frombuffer(mapping, np.uint8, size, offset)
 
     def read(self, offset: int, size: int) -> Bytes:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
-            if not (count := os.preadv(self.descriptor, [data[done : done + 2**30].data], offset + done)):
+        data = np.empty(size, np.uint8)
+        num_read = 0
+        while num_read < size:
+            space = data[num_read : num_read + _MAX_READ_BYTES]
+            count = os.preadv(self.descriptor, [space.data], offset + num_read)
+            if not count:
                 raise BraidError(f"{self.path} is truncated")
-            done += count
+            num_read += count
         return data
 
     def weight(self, name: str, format: Format, shape: tuple[int, ...], offset: int) -> Weight:
+        """Returns the tensor that begins at this byte, once it is known to fit in the file."""
         num_columns = math.prod(shape[-1:])
         if num_columns % format.block_weights:
             raise BraidError(f"{self.path}: the rows of {name} are not whole {format.name} blocks")
-        if (end := offset + format.num_bytes(math.prod(shape))) > self.size:
+        end = offset + format.num_bytes(math.prod(shape))
+        if end > self.size:
             sizes = f"{name} ends at byte {end:,}, but the file has {self.size:,}"
             raise BraidError(f"{self.path} is truncated: {sizes} ({UNFINISHED})")
-        row_bytes = format.num_bytes(num_columns)
+        rows = _FileRows(self, offset, format.num_bytes(num_columns))
+        return Weight(name, format, shape, read=rows.read, view=rows.view)
 
-        def read(start: int, stop: int) -> Bytes:
-            return self.read(offset + start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, row_bytes)
 
-        def view(start: int, stop: int, lasting: bool) -> Parts:
-            rows = self.map(offset + start * row_bytes, (stop - start) * row_bytes, lasting)
-            return Parts("bytes", rows.reshape(stop - start, row_bytes))
+@dataclass(slots=True, eq=False)
+class _FileRows:
+    """The rows of a tensor that follow each other in a file."""
 
-        return Weight(name, format, shape, read, view)
+    file: TensorFile
+    offset: int
+    row_bytes: int
+
+    def read(self, start: int, stop: int) -> Bytes:
+        data = self.file.read(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
+        return data.reshape(stop - start, self.row_bytes)
+
+    def view(self, start: int, stop: int, lasting: bool) -> Parts:
+        data = self.file.map(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes, lasting)
+        return Parts("bytes", data.reshape(stop - start, self.row_bytes))

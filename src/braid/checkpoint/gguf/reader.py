@@ -6,8 +6,9 @@ Read by hand because the `gguf` package's reader takes four seconds on a 49,000-
 import mmap
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,80 +17,150 @@ from braid.checkpoint.config import Config
 from braid.checkpoint.files import UNFINISHED, why_missing
 from braid.checkpoint.formats import Format, gguf_format
 from braid.checkpoint.weight import TensorFile, Weight
+from braid.core.arithmetic import round_up
 from braid.errors import BraidError
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_MAGIC = b"GGUF"
+_DEFAULT_ALIGNMENT = 32
+_MAX_AXES = 4
 _MAX_ITEMS = 2**22  # in an array, and of keys or tensors
-_LENGTH = struct.Struct("<Q")
+
+# The types of values by their numbers. A scalar's is given as its code for `struct`.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+
+_STRING_LENGTH = struct.Struct("<Q")
+_TERMINATOR = "\ud800"  # a lone surrogate, which no decoded text contains
+
+
+@dataclass(frozen=True)
+class _PackedArray:
+    """An array of the metadata in one piece. As lists, a vocabulary and its merges are 300,000 objects."""
+
+    kind: int
+    data: str | bytes  # strings, each with the terminator after it, or scalars as they are stored
+
+    def to_list(self) -> list[Any]:
+        if isinstance(self.data, str):
+            return self.data.split(_TERMINATOR)[:-1]
+        code = _SCALARS[self.kind]
+        count = len(self.data) // struct.calcsize(f"<{code}")
+        return list(struct.unpack(f"<{count}{code}", self.data))
+
+
+class _Metadata(Mapping[str, Any]):
+    """A file's values by key. An array becomes a new list whenever it is asked for."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._values[key]
+        return value.to_list() if isinstance(value, _PackedArray) else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class _Header:
+    """Reads a file's header from front to back: the metadata at once, and the list of tensors on request.
+
+    Reading past the end of the file raises `struct.error`.
+    """
+
     def __init__(self, file: TensorFile, data: mmap.mmap) -> None:
-        self.file, self.data, self.offset = file, data, 4
-        version, num_tensors, num_keys = self.unpack("IQQ")
+        self._file = file
+        self._data = data
+        self._offset = len(_MAGIC)
+        version, num_tensors, num_keys = self._unpack("IQQ")
         if version not in (2, 3):
             raise BraidError(f"{file.path} has GGUF version {version}; little-endian versions 2 and 3 are supported")
-        self.num_tensors = self.bounded(num_tensors)
-        pairs = ((self.strings(1)[0], self.value(*self.unpack("I"))) for _ in range(self.bounded(num_keys)))
-        self.metadata = Config(dict(pairs), str(file.path))
+        self._num_tensors = self._bounded(num_tensors)
+        values = {}
+        for _ in range(self._bounded(num_keys)):
+            key = self._string()
+            values[key] = self._value()
+        self.metadata = Config(_Metadata(values), str(file.path))
 
-    def bounded(self, count: int, limit: int = _MAX_ITEMS) -> int:
+    def read_tensors(self) -> list[Weight]:
+        entries = []
+        shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # so that equal shapes are one object
+        for _ in range(self._num_tensors):
+            name = self._string()
+            (num_axes,) = self._unpack("I")
+            shape = self._unpack(f"{self._bounded(num_axes, _MAX_AXES)}Q")[::-1]  # GGUF lists a row's length first
+            type_number, offset = self._unpack("IQ")
+            entries.append((name, self._format(name, type_number), shapes.setdefault(shape, shape), offset))
+        start = round_up(self._offset, self.metadata.integer("general.alignment", _DEFAULT_ALIGNMENT))
+        return [self._file.weight(name, format, shape, start + offset) for name, format, shape, offset in entries]
+
+    def _bounded(self, count: int, limit: int = _MAX_ITEMS) -> int:
         if count > limit:
-            raise BraidError(f"{self.file.path} is damaged: its header has a count of {count:,}, above {limit:,}")
+            raise BraidError(f"{self._file.path} is damaged: its header has a count of {count:,}, above {limit:,}")
         return count
 
-    def unpack(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from("<" + layout, self.data, self.offset)
-        self.offset += struct.calcsize("<" + layout)
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{layout}", self._data, self._offset)
+        self._offset += struct.calcsize(f"<{layout}")
         return values
 
-    def strings(self, count: int) -> list[str]:
-        data, end, size, strings = self.data, self.offset, self.file.size, []
+    def _string(self) -> str:
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        # The loop runs for every token of the vocabulary, so it works on local variables.
+        data = self._data
+        file_size = self._file.size
+        length_bytes = _STRING_LENGTH.size
+        end = self._offset
+        strings = []
         for _ in range(count):
-            start = end + 8
-            end = start + _LENGTH.unpack_from(data, end)[0]
-            if end > size:
+            start = end + length_bytes
+            end = start + _STRING_LENGTH.unpack_from(data, end)[0]
+            if end > file_size:
                 raise struct.error
             strings.append(data[start:end].decode(errors="replace"))
-        self.offset = end
+        self._offset = end
         return strings
 
-    def values(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
-            return self.strings(count)
+    def _scalar_code(self, kind: int) -> str:
         if kind not in _SCALARS:
-            raise BraidError(f"{self.file.path} is damaged: its header has a value of unknown type {kind}")
-        return list(self.unpack(f"{count}{_SCALARS[kind]}"))
+            raise BraidError(f"{self._file.path} is damaged: its header has a value of unknown type {kind}")
+        return _SCALARS[kind]
 
-    def value(self, kind: int) -> Any:
-        if kind != _ARRAY:
-            return self.values(kind, 1)[0]
-        kind, count = self.unpack("IQ")
-        return self.values(kind, self.bounded(count))
+    def _value(self) -> Any:
+        (kind,) = self._unpack("I")
+        if kind == _ARRAY:
+            return self._array()
+        if kind == _STRING:
+            return self._string()
+        return self._unpack(self._scalar_code(kind))[0]
 
-    def format(self, name: str, number: int) -> Format:
-        if format := gguf_format(number):
-            return format
-        raise BraidError(f"{self.file.path}: the tensor {name} has the type {number}, which is not one of GGUF's")
+    def _array(self) -> _PackedArray:
+        kind, count = self._unpack("IQ")
+        count = self._bounded(count)
+        if kind == _STRING:
+            return _PackedArray(kind, _TERMINATOR.join([*self._strings(count), ""]))
+        num_bytes = struct.calcsize(f"<{count}{self._scalar_code(kind)}")
+        return _PackedArray(kind, self._unpack(f"{num_bytes}s")[0])
 
-    def tensors(self) -> list[Weight]:
-        entries = []
-        for _ in range(self.num_tensors):
-            name = self.strings(1)[0]
-            shape = self.unpack(f"{self.bounded(self.unpack('I')[0], 4)}Q")[::-1]
-            number, offset = self.unpack("IQ")
-            entries.append((name, self.format(name, number), shape, offset))
-        start = self.offset + -self.offset % self.metadata.integer("general.alignment", 32)
-        return [self.file.weight(name, format, shape, start + offset) for name, format, shape, offset in entries]
+    def _format(self, name: str, number: int) -> Format:
+        format = gguf_format(number)
+        if format is None:
+            raise BraidError(f"{self._file.path}: the tensor {name} has the type {number}, which is not one of GGUF's")
+        return format
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[_Header]:
     file = TensorFile(path)
-    if file.size < 4 or file.read(0, 4).tobytes() != b"GGUF":
+    if file.size < len(_MAGIC) or file.read(0, len(_MAGIC)).tobytes() != _MAGIC:
         raise BraidError(f"{path} is not a GGUF file")
     with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
         try:
@@ -99,44 +170,56 @@ def _open(path: Path) -> Iterator[_Header]:
 
 
 def _parts(path: Path) -> list[Path]:
-    """Names are not resolved: in a Hub cache each part is a link to a file that is named by its hash."""
-    if not (match := SPLIT_SUFFIX.search(path.name)):
+    """Returns all files of the model that this file is a part of, in order.
+
+    Links are not resolved: in a Hub cache each part is a link to a file that is named by its hash.
+    """
+    match = SPLIT_SUFFIX.search(path.name)
+    if not match:
         return [path]
-    stem, count = path.name[: match.start()], match[2]
-    parts = [path.with_name(f"{stem}-{number:05d}-of-{count}.gguf") for number in range(1, int(count) + 1)]
+    stem = path.name[: match.start()]
+    count = int(match[2])
+    parts = [path.with_name(f"{stem}-{number:05d}-of-{match[2]}.gguf") for number in range(1, count + 1)]
     for part in parts:
         if not part.exists():
-            raise BraidError(f"{part} is missing; it is one of the model's {len(parts)} parts{why_missing(part)}")
+            raise BraidError(f"{part} is missing; it is one of the model's {count} parts{why_missing(part)}")
     return parts or [path]
 
 
+def _check_place(part: Path, metadata: Config, number: int, count: int) -> None:
+    """Refuses a file whose header does not say what its name does: that it is part `number`, from 1, of `count`."""
+    own_number = metadata.integer("split.no", 0, low=0) + 1
+    own_count = metadata.integer("split.count", 1, low=0) or 1
+    if own_number != number or own_count != count:
+        raise BraidError(
+            f"{part} is part {own_number} of {own_count}, so its name must end in "
+            f"-{own_number:05d}-of-{own_count:05d}.gguf, with the other parts beside it"
+        )
+
+
 def mtp_files(model: PurePath, files: Iterable[PurePath]) -> list[PurePath]:
-    """The `mtp-*.gguf` files in the model's folder, from the one whose name is most like its own."""
+    """Returns the `mtp-*.gguf` files in the model's folder, from the one whose name is most like the model's."""
     heads = sorted(file for file in files if file.parent == model.parent and file.match("mtp-*.gguf"))
-    return sorted(heads, key=lambda head: -SequenceMatcher(None, head.name, model.name).ratio())
+    return sorted(heads, key=lambda head: SequenceMatcher(None, head.name, model.name).ratio(), reverse=True)
 
 
 def read_metadata(path: Path) -> Config:
+    """Reads the metadata of the model that this file is, or is a part of."""
     with _open(_parts(path)[0]) as header:
         return header.metadata
 
 
 def read_gguf(path: Path) -> tuple[Config, dict[str, Weight]]:
-    parts, headers = _parts(path), []
+    """Reads the metadata and the list of tensors of the model that this file is, or is a part of."""
+    parts = _parts(path)
+    metadata = []
     tensors: dict[str, Weight] = {}
-    for number, part in enumerate(parts):
+    for number, part in enumerate(parts, start=1):
         with _open(part) as header:
-            headers.append(header.metadata)
-            place = (
-                header.metadata.integer("split.no", 0, low=0),
-                header.metadata.integer("split.count", 1, low=0) or 1,
-            )
-            if place != (number, len(parts)):
-                raise BraidError(
-                    f"{part} is part {place[0] + 1} of {place[1]}, so its name must end in "
-                    f"-{place[0] + 1:05d}-of-{place[1]:05d}.gguf, with the other parts beside it"
-                )
-            for weight in header.tensors():
-                if tensors.setdefault(weight.name, weight) is not weight:
+            metadata.append(header.metadata)
+            _check_place(part, header.metadata, number, len(parts))
+            for weight in header.read_tensors():
+                if weight.name in tensors:
                     raise BraidError(f"{part}: the tensor {weight.name} is stored twice")
-    return headers[0], tensors
+                tensors[weight.name] = weight
+    return metadata[0], tensors

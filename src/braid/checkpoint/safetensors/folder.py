@@ -1,5 +1,7 @@
 """Folders as transformers saves them."""
 
+import functools
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,53 +13,57 @@ from braid.checkpoint.files import UNFINISHED, why_missing
 from braid.checkpoint.formats import BF16, F16, F32, Format
 from braid.checkpoint.safetensors.quantized import FindScaleRows, gather_layers
 from braid.checkpoint.safetensors.schemes import SUPPORTED
+from braid.checkpoint.safetensors.table import Entry, TensorTable, TensorType
 from braid.checkpoint.store import Stored, WeightStore
-from braid.checkpoint.weight import TensorFile, Weight
+from braid.checkpoint.weight import TensorFile
 from braid.errors import BraidError
 
 INDEX = "model.safetensors.index.json"
-QUANTIZATION_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
+
+# Older tools keep their config in a file of its own, and may leave the method to be told from the file's name.
+_METHOD_BY_FILE = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
+QUANTIZATION_FILES = tuple(_METHOD_BY_FILE)
+
+LENGTH_BYTES = 8  # a file begins with the length of its header
 
 
 def read_folder(
     folder: Path, config: Config, named: Path | None, find_scale_rows: FindScaleRows
 ) -> Mapping[str, Stored]:
-    """`named` is a file in the folder that the user pointed at."""
-    tensors: dict[str, Weight] = {}
-    for path in _weight_files(folder, named):
-        for weight in read_safetensors(path):
-            if weight.name in tensors:
-                raise BraidError(f"{path}: the tensor {weight.name} is in another file too")
-            if not weight.name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
-                tensors[weight.name] = weight
-    return gather_layers(str(folder), _with_quantization(folder, config), tensors, find_scale_rows)
-
-
-def _with_quantization(folder: Path, config: Config) -> Config:
-    """Older tools keep their config in a file of its own, and leave the method to be told from its name."""
-    found = [name for name in QUANTIZATION_FILES if (folder / name).exists()]
-    if "quantization_config" in config or not found:
-        return config
-    method = dict(zip(QUANTIZATION_FILES, (None, "gptq", "awq"), strict=True))[found[0]]
-    return config.with_defaults(
-        quantization_config=read_config(folder / found[0]).with_defaults(quant_method=method).values
-    )
+    """Reads the headers of a folder's weight files. `named` is a file in the folder that the user pointed at."""
+    table = _read_table(_weight_files(folder, named))
+    return gather_layers(str(folder), _with_quantization(folder, config), table, find_scale_rows)
 
 
 def assume_weights(config: Config) -> WeightStore:
-    """For a config with no weights beside it. Scales, and layers that stay unquantized, are not counted."""
+    """Returns a store for a config with no weights beside it.
+
+    Scales, and layers that stay unquantized, are not counted.
+    """
     quantization = config.section("quantization_config")
     if quantization.values:
         bits = quantization.integer("bits", 8, high=32)
-        format = Format(f"{quantization.text('quant_method', 'quantized')} {bits}-bit", 8, bits)
+        method = quantization.text("quant_method", "quantized")
+        format = Format(f"{method} {bits}-bit", block_weights=8, block_bytes=bits)
     else:
-        format = {"float32": F32, "float16": F16}.get(
-            config.text("dtype", config.text("torch_dtype", "bfloat16")), BF16
-        )
-    return WeightStore(config.source, {}, lambda name: name, {}, assumed=format)
+        dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
+        format = {"float32": F32, "float16": F16}.get(dtype, BF16)
+    return WeightStore(config.source, tensors={}, stored_name=lambda name: name, other_parts={}, assumed=format)
+
+
+def _with_quantization(folder: Path, config: Config) -> Config:
+    """Returns the config with a `quantization_config` from a file beside it, unless it has its own."""
+    if "quantization_config" in config:
+        return config
+    for name, method in _METHOD_BY_FILE.items():
+        if (folder / name).exists():
+            quantization = read_config(folder / name).with_defaults(quant_method=method)
+            return config.with_defaults(quantization_config=quantization.values)
+    return config
 
 
 def _weight_files(folder: Path, named: Path | None) -> list[Path]:
+    """Returns the files that the index lists and those with the usual names, unless the user named another."""
     listed = read_config(folder / INDEX, optional=True).section("weight_map")
     names = {listed.text(tensor) for tensor in listed.values}
     for name in names:
@@ -74,21 +80,46 @@ def _weight_files(folder: Path, named: Path | None) -> list[Path]:
     return paths
 
 
-def read_safetensors(path: Path) -> list[Weight]:
+def _read_table(paths: list[Path]) -> TensorTable:
+    entries: dict[str, Entry] = {}
+    for path in paths:
+        for name, entry in _read_header(path).items():
+            if name in entries:
+                raise BraidError(f"{path}: the tensor {name} is in another file too")
+            if not name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
+                entries[name] = entry
+    return TensorTable(entries)
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    """Returns a file's tensors in the order in which they are stored."""
     file = TensorFile(path)
+    types = {}
     try:
         with safe_open(path, "numpy") as header:
-            parts = {name: header.get_slice(name) for name in header.offset_keys()}
-            entries = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
+            for name in header.offset_keys():
+                tensor = header.get_slice(name)
+                types[name] = (tensor.get_dtype(), tuple(tensor.get_shape()))
     except (SafetensorError, OSError) as error:
         raise BraidError(f"{path} is truncated ({UNFINISHED}) or is not a safetensors file ({error})") from None
+
     # The library has checked that the tensors follow the header and each other with no gaps.
-    offset = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
-    weights = []
-    for name, dtype, shape in entries:
-        bits = int(match[0]) if (match := re.search(r"\d+", dtype)) else 8  # BOOL
-        if bits % 8:
+    offset = LENGTH_BYTES + int.from_bytes(file.read(0, LENGTH_BYTES).tobytes(), "little")
+    entries = {}
+    for name, (dtype, shape) in types.items():
+        tensor_type = _tensor_type(dtype, shape)
+        if tensor_type is None:
             raise BraidError(f"{path}: the tensor {name} has the type {dtype}; supported are {SUPPORTED}")
-        weights.append(file.weight(name, Format(dtype, 1, bits // 8), shape, offset))
-        offset += weights[-1].num_bytes
-    return weights
+        entries[name] = Entry(file, offset, tensor_type)
+        offset += math.prod(shape) * tensor_type.format.block_bytes
+    return entries
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_type(dtype: str, shape: tuple[int, ...]) -> TensorType | None:
+    """Returns one object for all tensors of a type and shape, or None if a number does not fill whole bytes."""
+    width = re.search(r"\d+", dtype)
+    bits = int(width[0]) if width else 8  # BOOL has no width in its name
+    if bits % 8:
+        return None
+    return TensorType(Format(dtype, block_weights=1, block_bytes=bits // 8), shape)
