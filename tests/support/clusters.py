@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch.distributed
 
-from braid.runtime.ranks.group import Ranks, Seat
-from braid.runtime.ranks.rank import Rank
+from braid.runtime.ranks.group import Ranks
+from braid.runtime.ranks.rank import LaunchInfo, Rank
 
 
 class Threads(Ranks):
@@ -18,19 +18,30 @@ class Threads(Ranks):
     def __init__(self, count):
         super().__init__()
         store = torch.distributed.HashStore()
-        self.seats = [Seat(rank, "local", 0, 1, 0, "127.0.0.1", lambda: store) for rank in range(count)]
+        self.launches = [
+            LaunchInfo(
+                rank=rank,
+                host="local",
+                local_rank=0,
+                local_size=1,
+                gpu=0,
+                address="127.0.0.1",
+                open_store=lambda: store,
+            )
+            for rank in range(count)
+        ]
         self.ranks, self.threads = [Rank() for _ in range(count)], [ThreadPoolExecutor(1) for _ in range(count)]
 
-    def _post(self, rank, method, arguments):
+    def _post(self, rank, call):
         def run():
             try:
-                call.set_result(getattr(self.ranks[rank], method)(*arguments))
+                future.set_result(call.run_on(self.ranks[rank]))
             except Exception as error:
-                self._report(rank, error)
+                self._fail_call(rank, error)
 
-        call = Future()
+        future = Future()
         self.threads[rank].submit(run)
-        return call
+        return future
 
     def _end(self):
         """A rank that is gone closes its connections, which frees those that wait for it."""

@@ -15,11 +15,16 @@ from braid.core.batch import PAGE_TOKENS, Unit
 from braid.core.system import format_bytes
 from braid.errors import BraidError
 from braid.models import open_checkpoint
-from braid.ops import KVState
+from braid.ops import KVState, State
 from braid.ops.sharding import RankLayout
-from braid.runtime.budget import footprint_of
+from braid.runtime.budget import Budget, footprint_of
 from braid.runtime.plan import Plan
-from braid.runtime.worker import Needs, Worker
+from braid.runtime.share import MemoryNeeds, ModelShare
+
+Facts = dict[str, Any]  # as `--json` prints them
+
+_DEFAULT_LENGTH = 32768  # the tokens of the sequence that is sized, unless `max_model_len` is given
+_LABEL_WIDTH = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,125 +36,183 @@ def run(parsed: argparse.Namespace) -> None:
     options = Options(**engine_options(parsed))
     with tempfile.TemporaryDirectory() as scratch:
         path = locate(parsed.model, options.revision, headers_into=Path(scratch))
-        facts = _facts(Plan(open_checkpoint(path, options.hf_overrides, allow_bare=True), options))
-    print(json.dumps(facts, indent=1) if parsed.json else _prose(facts))
+        checkpoint = open_checkpoint(path, options.hf_overrides, allow_bare=True)
+        facts = _gather_facts(Plan(checkpoint, options))
+    if parsed.json:
+        print(json.dumps(facts, indent=1))
+    else:
+        print(_describe(facts))
 
 
-def _needs(plan: Plan) -> list[Needs]:
-    """Of each rank. Working one out takes seconds. In a stage the larger shares come first, so the ranks between two
-    equal ones are taken to be equal too."""
-    layout, known = plan.layout, {0: plan.worker.needs()}
+def _gather_facts(plan: Plan) -> Facts:
+    """Returns all that the command reports: the model's shape, its sizes whole and by rank, and whether it fits."""
+    weights = plan.checkpoint.weights
+    num_parameters = weights.num_parameters()
+    if plan.share.head_weights:
+        num_parameters += plan.share.head_weights.num_parameters()
+
+    needs_by_rank = _needs_by_rank(plan)
+    whole = needs_by_rank[0] if plan.layout.size == 1 else plan.memory_needs(RankLayout())
+    budget = plan.local_budget(needs_by_rank)
+    length = plan.options.max_model_len or min(plan.model.context_length, _DEFAULT_LENGTH)
+    return {
+        "architecture": plan.checkpoint.config.text("model_type"),
+        "layers": dict(Counter(map(_layer_kind, plan.share.mixer_states))),
+        "experts": _expert_facts(plan.share),
+        "parameters": num_parameters,
+        "vocabulary": plan.model.vocab_size,
+        "context": plan.model.context_length,
+        "from_config_alone": weights.assumed is not None,
+        "formats": weights.bytes_by_format(),
+        "weight_bytes": whole.weight_bytes,
+        "mapped_bytes": budget.mapped_bytes,
+        "speculation": plan.describe_speculation(),
+        "left_out": weights.left_out(),
+        "length": length,
+        **_state_facts(whole, length),
+        "sequence_bytes_with_all_keys": footprint_of([whole]).sequence_bytes(length, chunk=length),
+        "ranks": [_rank_facts(plan.layout.of_rank(rank), needs, length) for rank, needs in enumerate(needs_by_rank)],
+        "available_bytes": plan.backend.memory().available,
+        **_verdict_facts(budget, plan.layout),
+    }
+
+
+def _needs_by_rank(plan: Plan) -> list[MemoryNeeds]:
+    """Returns the needs of each rank, of which it works out as few as it can, since each takes seconds.
+
+    In a stage the larger shares come first, so the ranks between two equal ones are taken to be equal too.
+    """
+    layout = plan.layout
+    known: dict[int, MemoryNeeds] = {}
 
     def fill(ranks: list[int]) -> None:
-        for rank in {ranks[0], ranks[-1]} - known.keys():
-            known[rank] = Worker(plan.checkpoint, plan.options, layout.of_rank(rank), 1).needs()
-        if known[ranks[0]] == known[ranks[-1]]:
-            known.update(dict.fromkeys(ranks, known[ranks[0]]))
+        first = ranks[0]
+        last = ranks[-1]
+        for rank in (first, last):
+            if rank not in known:
+                known[rank] = plan.memory_needs(layout.of_rank(rank))
+        if known[first] == known[last]:
+            known.update(dict.fromkeys(ranks, known[first]))
         elif len(ranks) > 2:
-            fill(ranks[: len(ranks) // 2 + 1])
-            fill(ranks[len(ranks) // 2 :])
+            middle = len(ranks) // 2
+            fill(ranks[: middle + 1])
+            fill(ranks[middle:])
 
-    num_distinct = layout.size // (1 if layout.spans_replicas else layout.data_size)
+    # Replicas that share no experts are all like the first.
+    num_distinct = layout.size if layout.spans_replicas else layout.size // layout.data_size
     for stage in range(layout.pipeline_size):
         fill([rank for rank in layout.expert_ranks(stage) if rank < num_distinct])
     return [known[rank % num_distinct] for rank in range(layout.size)]
 
 
-def _state(needs: Needs, length: int) -> dict[str, int]:
+def _layer_kind(state: State) -> str:
+    if not isinstance(state, KVState):
+        return "DeltaNet"
+    if state.window is None:
+        return "full attention"
+    return f"window of {state.window}"
+
+
+def _expert_facts(share: ModelShare) -> Facts | list[Any]:
+    """Returns the numbers of experts. For a dense model, the JSON has an empty list in their place."""
+    mixtures = list(share.mixtures.values())
+    if not mixtures:
+        return []
+    return {"layers": len(mixtures), "count": mixtures[0].count, "chosen": mixtures[0].router.top_k}
+
+
+def _state_facts(needs: MemoryNeeds, length: int) -> Facts:
+    """Returns the cache that a sequence of this length takes: the part that grows, the fixed part, and the whole."""
     footprint = footprint_of([needs])
+    sequence_bytes = footprint.sequence_bytes(length)
     return {
-        "state_bytes_per_token": needs.units[Unit.PAGE] // PAGE_TOKENS,
-        "state_bytes_per_sequence": footprint.sequence_bytes(length) - pages_for(length) * footprint.page_bytes,
-        "sequence_bytes": footprint.sequence_bytes(length),
+        "state_bytes_per_token": needs.unit_bytes[Unit.PAGE] // PAGE_TOKENS,
+        "state_bytes_per_sequence": sequence_bytes - pages_for(length) * footprint.page_bytes,
+        "sequence_bytes": sequence_bytes,
     }
 
 
-def _facts(plan: Plan) -> dict[str, Any]:
-    model, checkpoint, layout = plan.model, plan.checkpoint, plan.layout
-    stores = [store for store in (checkpoint.weights, plan.worker.head_weights) if store]
-    needs = _needs(plan)
-    whole = needs[0] if layout.size == 1 else Worker(checkpoint, plan.options, RankLayout(), 1).needs()
-    budget, footprint = plan.local_budget(needs), footprint_of([whole])
-    mixers = [layer.mixer.states[0] for layer in model.layers]
-    kinds = Counter(
-        ("full attention" if each.window is None else f"window of {each.window}")
-        if isinstance(each, KVState)
-        else "DeltaNet"
-        for each in mixers
-    )
-    mixtures = list(model.mixtures.values())
-    length = plan.options.max_model_len or min(model.context_length, 32768)
-    facts: dict[str, Any] = {
-        "architecture": checkpoint.config.text("model_type"),
-        "layers": dict(kinds),
-        "experts": mixtures
-        and {
-            "layers": len(mixtures),
-            "count": mixtures[0].count,
-            "chosen": mixtures[0].router.top_k,
-        },
-        "parameters": sum(store.num_parameters() for store in stores),
-        "vocabulary": model.vocab_size,
-        "context": model.context_length,
-        "from_config_alone": checkpoint.weights.assumed is not None,
-        "formats": checkpoint.weights.bytes_by_format(),
-        "weight_bytes": whole.weights,
-        "mapped_bytes": budget.mapped_bytes,
-        "speculation": plan.describe_speculation(),
-        "left_out": checkpoint.weights.left_out(),
-        "length": length,
-        **_state(whole, length),
-        "sequence_bytes_with_all_keys": footprint.sequence_bytes(length, chunk=length),
-        "ranks": [
-            {"rank": rank, "stage": layout.of_rank(rank).stage, "weight_bytes": each.weights, **_state(each, length)}
-            for rank, each in enumerate(needs)
-        ],
-        "available_bytes": plan.worker.backend.memory().available,
+def _rank_facts(layout: RankLayout, needs: MemoryNeeds, length: int) -> Facts:
+    return {
+        "rank": layout.rank,
+        "stage": layout.stage,
+        "weight_bytes": needs.weight_bytes,
+        **_state_facts(needs, length),
     }
+
+
+def _verdict_facts(budget: Budget, layout: RankLayout) -> Facts:
+    """Returns whether the model fits, with the room that it leaves or the reason why it does not."""
     try:
         capacity = budget.capacity()
     except BraidError as error:
-        return facts | {"fits": False, "verdict": str(error)}
-    room = f"a cache of {format_bytes(capacity.cache_bytes)}{' a rank' * (layout.size > 1)}"
-    room += f" and a context of {capacity.max_model_len:,} tokens"
-    room += f", but {format_bytes(budget.mapped_bytes)} of experts stay memory-mapped" * bool(budget.mapped_bytes)
-    return facts | {"fits": True, "verdict": room}
+        return {"fits": False, "verdict": str(error)}
+    verdict = f"a cache of {format_bytes(capacity.cache_bytes)}"
+    if layout.size > 1:
+        verdict += " a rank"
+    verdict += f" and a context of {capacity.max_model_len:,} tokens"
+    if budget.mapped_bytes:
+        verdict += f", but {format_bytes(budget.mapped_bytes)} of experts stay memory-mapped"
+    return {"fits": True, "verdict": verdict}
 
 
-def _prose(facts: dict[str, Any]) -> str:
-    experts, formats = (
-        facts["experts"],
-        ", ".join(f"{name} {format_bytes(size)}" for name, size in facts["formats"].items()),
-    )
-    sequence, saving = (
-        format_bytes(facts["sequence_bytes"]),
-        facts["sequence_bytes_with_all_keys"] / facts["sequence_bytes"],
-    )
+def _describe(facts: Facts) -> str:
+    """Returns the facts as labelled lines, without those that have nothing to say."""
     lines = {
         "architecture": facts["architecture"],
         "layers": ", ".join(f"{count} {kind}" for kind, count in facts["layers"].items()),
-        "experts": experts and f"{experts['chosen']} of {experts['count']}, in {experts['layers']} layers",
-        "parameters": f"{facts['parameters'] / 1e9:.3g} billion"
-        if facts["parameters"] >= 1e9
-        else f"{facts['parameters'] / 1e6:.3g} million",
+        "experts": _describe_experts(facts),
+        "parameters": _describe_count(facts["parameters"]),
         "vocabulary": f"{facts['vocabulary']:,} tokens",
         "context": f"{facts['context']:,} tokens",
-        "weights": f"{format_bytes(facts['weight_bytes'])} ({formats})"
-        + ", estimated from the config" * facts["from_config_alone"],
+        "weights": _describe_weights(facts),
         "speculation": facts["speculation"],
         "left out": facts["left_out"],
         "state per token": format_bytes(facts["state_bytes_per_token"]),
         "state per sequence": format_bytes(facts["state_bytes_per_sequence"]),
-        f"at {facts['length']:,} tokens": sequence
-        + f", {saving:.1f} times less than with all keys kept" * (saving > 1),
-        **{
-            f"rank {rank['rank']}": f"{format_bytes(rank['weight_bytes'])} of weights; "
-            f"{format_bytes(rank['state_bytes_per_token'])} a token and "
-            f"{format_bytes(rank['state_bytes_per_sequence'])} a sequence; "
-            f"{format_bytes(rank['sequence_bytes'])} at {facts['length']:,} tokens"
-            for rank in facts["ranks"]
-            if len(facts["ranks"]) > 1
-        },
-        "fits this machine": f"{'yes, with' if facts['fits'] else 'no:'} {facts['verdict']}",
+        f"at {facts['length']:,} tokens": _describe_sequence(facts),
     }
-    return "\n".join(f"{name:20}{value}" for name, value in lines.items() if value)
+    if len(facts["ranks"]) > 1:
+        for rank in facts["ranks"]:
+            lines[f"rank {rank['rank']}"] = _describe_rank(rank, facts["length"])
+    answer = "yes, with" if facts["fits"] else "no:"
+    lines["fits this machine"] = f"{answer} {facts['verdict']}"
+    return "\n".join(f"{label:{_LABEL_WIDTH}}{text}" for label, text in lines.items() if text)
+
+
+def _describe_experts(facts: Facts) -> str:
+    experts = facts["experts"]
+    if not experts:
+        return ""
+    return f"{experts['chosen']} of {experts['count']}, in {experts['layers']} layers"
+
+
+def _describe_count(count: int) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.3g} billion"
+    return f"{count / 1e6:.3g} million"
+
+
+def _describe_weights(facts: Facts) -> str:
+    formats = ", ".join(f"{name} {format_bytes(size)}" for name, size in facts["formats"].items())
+    text = f"{format_bytes(facts['weight_bytes'])} ({formats})"
+    if facts["from_config_alone"]:
+        text += ", estimated from the config"
+    return text
+
+
+def _describe_sequence(facts: Facts) -> str:
+    text = format_bytes(facts["sequence_bytes"])
+    saving = facts["sequence_bytes_with_all_keys"] / facts["sequence_bytes"]
+    if saving > 1:
+        text += f", {saving:.1f} times less than with all keys kept"
+    return text
+
+
+def _describe_rank(rank: Facts, length: int) -> str:
+    return (
+        f"{format_bytes(rank['weight_bytes'])} of weights; "
+        f"{format_bytes(rank['state_bytes_per_token'])} a token and "
+        f"{format_bytes(rank['state_bytes_per_sequence'])} a sequence; "
+        f"{format_bytes(rank['sequence_bytes'])} at {length:,} tokens"
+    )

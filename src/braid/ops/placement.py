@@ -33,7 +33,10 @@ class ExpertPlacement:
 
     @property
     def own_experts(self) -> list[int]:
-        return list(self.experts[self.owners == self.rank].tolist())
+        return self.experts_of(self.rank)
+
+    def experts_of(self, rank: int) -> list[int]:
+        return list(self.experts[self.owners == rank].tolist())
 
     def assign(self, chosen: Numbers) -> tuple[Numbers, Numbers]:
         """For each of a flat list of choices, the rank that computes it and its number there. An expert's copies take

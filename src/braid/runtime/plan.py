@@ -1,172 +1,302 @@
-"""From options to a loaded engine whose cache and context fit this machine."""
+"""Turns a checkpoint and options into a running engine, whose cache and context fit the memory."""
 
 import importlib.util
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from braid.backends import choose_backend, warn_about_gpu
+from braid.backends import Backend, Setup, choose_backend, warn_about_gpu
 from braid.cache import CacheManager
 from braid.checkpoint import Checkpoint, locate
 from braid.config.options import Options
 from braid.core import system
+from braid.core.batch import CacheSpec
 from braid.core.system import format_bytes
-from braid.engine import Engine, Executor
+from braid.engine import Engine, Executor, Limits
 from braid.engine.drafting.drafter import Drafter
-from braid.engine.drafting.head import HeadDrafter
+from braid.engine.drafting.head import HeadDrafter, num_hidden_rows
 from braid.engine.drafting.length import AdaptiveLength, DraftLength
 from braid.engine.drafting.ngram import NgramDrafter
 from braid.errors import BraidError
-from braid.ops.sharding import LayoutError
-from braid.runtime.budget import Budget, Capacity
-from braid.runtime.layouts import check_layout, layout_of, refuse
+from braid.ops.sharding import LayoutError, RankLayout
+from braid.runtime.budget import Budget, Capacity, RankMemory
+from braid.runtime.layouts import check_layout, describe_possible_layouts, layout_of
 from braid.runtime.ranks.balancer import Balancer
 from braid.runtime.ranks.executor import ReplicaExecutor
 from braid.runtime.ranks.group import Ranks
 from braid.runtime.ranks.rank import Rank
 from braid.runtime.ranks.replicas import Replicas
-from braid.runtime.worker import Needs, Worker
+from braid.runtime.share import MemoryNeeds, ModelShare
+from braid.runtime.worker import Worker
 
 logger = logging.getLogger("braid")
+
+_LOGIT_BYTES = 32 * 2**20  # the most logits in one step, unless the sequences and their drafts need more
+_FLOAT32_BYTES = 4
+_MOSTLY_QUANTIZED = 0.9  # `quantization` warns if no more than this fraction of the bytes gets its format
 
 
 @dataclass(frozen=True)
 class Started:
+    """A running engine, with what its owner needs in order to watch it and to close it."""
+
     engine: Engine | Replicas
     max_model_len: int
-    ranks: Ranks | None = None  # unless the model runs in this process
-    balancer: Balancer | None = None
-
-
-def _portable(name: str | os.PathLike[str], revision: str | None, ranks: Ranks) -> str:
-    """A path that holds in another working directory. A Hub id stays one only for ranks that may be on other hosts."""
-    is_elsewhere = any(not seat.address.startswith("127.") for seat in ranks.seats)
-    if is_elsewhere and not os.path.exists(os.path.expanduser(name)):
-        return os.fspath(name)
-    return os.path.abspath(locate(name, revision))
+    ranks: Ranks | None = None  # None if the model runs in this process
+    balancer: Balancer | None = None  # None without `enable_eplb`
 
 
 class Plan:
     """All that can be decided from a checkpoint's headers. Only `start` reads weights."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        backend, device = choose_backend(options.backend, options.device, options.cpu_moe)
-        warn_about_gpu(options.backend, backend, device)
-        self.options = options = replace(options, backend=backend, device=device)
-        self.layout = layout_of(options)
-        self.is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
-        num_threads = options.num_threads or system.usable_cores() if self.is_local else 1
+        backend_name, device = choose_backend(options.backend, options.device, options.cpu_moe)
+        warn_about_gpu(options.backend, backend_name, device)
+        self.options = replace(options, backend=backend_name, device=device)
+        self.layout = layout_of(self.options)
+        self._is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
         try:
-            self.worker = Worker(checkpoint, options, self.layout, num_threads)  # the first rank, or its twin
-            check_layout(self.worker.model, options)
+            self.share = ModelShare(checkpoint, self.options, self.layout)  # the first rank's
+            check_layout(self.share, self.options)
         except LayoutError as error:
-            raise refuse(error, checkpoint, options) from None
-        self.checkpoint, self.model = self.worker.checkpoint, self.worker.model
+            possible = describe_possible_layouts(checkpoint, self.options)
+            raise BraidError(f"{error}. This model can take {possible}") from None
+        self.checkpoint = self.share.checkpoint
+        self.model = self.share.model
+        self._limits = self._step_limits()
+        self._cache_spec = CacheSpec(
+            type=options.kv_cache_dtype,
+            max_drafts=self.share.speculation.max_drafts,
+            num_hidden_rows=num_hidden_rows(self._limits, len(self.share.draft_shifts)),
+        )
 
-    def local_budget(self, needs: list[Needs]) -> Budget:
-        """If these ranks were all on this machine, where each would have a GPU of its own."""
-        memory = self.worker.backend.memory()
-        memories = [memory._replace(name=str(rank * memory.is_device)) for rank in range(len(needs))]
-        return Budget(self.options, self.model.context_length, list(zip(needs, memories, strict=True)))
+    def _step_limits(self) -> Limits:
+        options = self.options
+        num_decoding_rows = options.max_num_seqs * (1 + self.share.speculation.max_drafts)
+        num_affordable_rows = _LOGIT_BYTES // (_FLOAT32_BYTES * self.model.vocab_size)
+        return Limits(
+            num_sequences=options.max_num_seqs,
+            num_tokens=options.max_num_batched_tokens,
+            num_logit_rows=max(num_decoding_rows, num_affordable_rows),
+            seconds=options.max_step_seconds,
+            num_batches=self.layout.pipeline_size,
+        )
+
+    @cached_property
+    def backend(self) -> Backend[Any]:
+        """The first rank's backend, in this process. It is made late, since a driver may lack the ranks' device."""
+        num_threads = 1
+        if self._is_local:
+            num_threads = self.options.num_threads or system.usable_cores()
+        return self._create_backend(self.share, num_threads)
+
+    def _create_backend(self, share: ModelShare, num_threads: int) -> Backend[Any]:
+        setup = Setup(
+            device=self.options.device,
+            num_threads=num_threads,
+            cache=self._cache_spec,
+            is_eager=self.options.enforce_eager,
+        )
+        return share.create_backend(setup)
+
+    def memory_needs(self, layout: RankLayout) -> MemoryNeeds:
+        """Returns the needs of any rank of any layout, worked out in this process. A large model takes seconds."""
+        if layout == self.layout:
+            return self.share.memory_needs(self.backend)
+        share = ModelShare(self.checkpoint, self.options, layout)
+        return share.memory_needs(self._create_backend(share, num_threads=1))
+
+    def local_budget(self, needs_by_rank: list[MemoryNeeds]) -> Budget:
+        """Returns the budget of these ranks if all ran on this machine, where each would have a GPU of its own."""
+        memory = self.backend.memory()
+        ranks = []
+        for rank, needs in enumerate(needs_by_rank):
+            name = f"device {rank}" if memory.is_device else memory.name
+            ranks.append(RankMemory(needs, memory._replace(name=name)))
+        return Budget(self.options, self.model.context_length, ranks)
 
     def describe_speculation(self) -> str:
-        config = self.worker.speculation
-        adapts = config.num_speculative_tokens is None
-        return f"{config.method}, {'up to ' * adapts}{config.max_drafts} drafts a step" if config.max_drafts else "none"
+        """Returns the method of speculation and its number of drafts, in words."""
+        config = self.share.speculation
+        if not config.max_drafts:
+            return "none"
+        if config.num_speculative_tokens is None:
+            return f"{config.method}, up to {config.max_drafts} drafts a step"
+        return f"{config.method}, {config.max_drafts} drafts a step"
 
     def start(self, name: str | os.PathLike[str]) -> Started:
-        """Other processes find the model by this name."""
-        if self.is_local:
-            budget = self.local_budget([self.worker.needs()])
-            capacity, counts = self._settle(budget)
-            self.worker.load(counts, budget.maps_experts, budget.resident_bytes[0])
-            return Started(self._engine(self.worker, budget, capacity), capacity.max_model_len)
+        """Loads the model and returns its engine. Ranks in other processes find the checkpoint by `name`."""
+        if self._is_local:
+            return self._start_here()
         ranks = self._launch()
         try:
-            return self._start_ranks(ranks, _portable(name, self.options.revision, ranks))
+            return self._start_on_ranks(ranks, name)
         except BaseException:
             ranks.close()
             raise
 
-    def _launch(self) -> Ranks:
-        on_ray = self.options.distributed_executor_backend == "ray"
-        for package in ("torch", "ray")[: 1 + on_ray]:
-            if not importlib.util.find_spec(package):
-                raise BraidError(f"this layout needs {package}: install Braid with its [distributed] extra")
-        if on_ray:
-            from braid.runtime.ranks.ray_actors import RayActors
-
-            return RayActors(Rank, self.layout.size, self.options.device.startswith("cuda"))
-        from braid.runtime.ranks.processes import Processes
-
-        return Processes(Rank, self.layout.size)
-
-    def _start_ranks(self, ranks: Ranks, name: str) -> Started:
-        layout, options, drafts = self.layout, self.options, self.options.speculation
-        if drafts.model:
-            head = _portable(drafts.model, drafts.revision, ranks)
-            options = replace(options, speculative_config={**(options.speculative_config or {}), "model": head})
-        opened = [ranks.call(seat.rank, "open", name, options, layout.of_rank(seat.rank), seat) for seat in ranks.seats]
-        budget = Budget(options, self.model.context_length, ranks.results(opened))
-        capacity, counts = self._settle(budget)
-        ranks.results(
-            ranks.call(seat.rank, "load", counts, budget.maps_experts, budget.resident_bytes[0] * (seat.rank == 0))
-            for seat in ranks.seats
-        )
-        placements = {number: each.placement for number, each in self.model.mixtures.items() if each.placement}
-        balancer = (
-            Balancer(ranks, layout, len(self.model.layers), placements, options.eplb) if options.enable_eplb else None
-        )
-        engines = [
-            self._engine(ReplicaExecutor(ranks, layout, replica, balancer), budget, capacity)
-            for replica in range(layout.data_size)
-        ]
-        return Started(Replicas(engines, ranks, balancer), capacity.max_model_len, ranks, balancer)
-
-    def _settle(self, budget: Budget) -> tuple[Capacity, list[int]]:
-        """With the number of each `Unit`."""
+    def _start_here(self) -> Started:
+        budget = self.local_budget([self.memory_needs(self.layout)])
         capacity = budget.capacity()
         self._report(budget, capacity)
-        return capacity, [capacity.cache_bytes // size if size else 0 for size in budget.footprint.unit_bytes]
+        worker = Worker(
+            self.share,
+            self.backend,
+            unit_counts=budget.unit_counts(capacity),
+            maps_experts=budget.maps_experts,
+            progress_bytes=budget.resident_bytes[0],
+        )
+        return Started(self._create_engine(worker, budget, capacity), capacity.max_model_len)
 
-    def _engine(self, executor: Executor, budget: Budget, capacity: Capacity) -> Engine:
-        config, limits, drafter = self.worker.speculation, self.worker.limits, Drafter()
-        if shifts := self.worker.shifts:
-            drafter = HeadDrafter(executor, shifts, limits, self.model.vocab_size, config.draft_vocabulary)
-        elif config.max_drafts:
-            drafter = NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-        kind = AdaptiveLength if config.num_speculative_tokens is None and config.method else DraftLength
-        cache = CacheManager(budget.footprint, capacity.cache_bytes, self.options.enable_prefix_caching)
-        return Engine(executor, cache, limits, drafter, kind(config.max_drafts), self.layout.spans_replicas)
+    def _launch(self) -> Ranks:
+        """Starts a process or a Ray actor for each rank."""
+        _require_package("torch")
+        if self.options.distributed_executor_backend == "ray":
+            _require_package("ray")
+            from braid.runtime.ranks.ray_actors import RayActors
+
+            return RayActors(self.layout.size, wants_gpus=self.options.device.startswith("cuda"))
+        from braid.runtime.ranks.processes import Processes
+
+        return Processes(self.layout.size)
+
+    def _start_on_ranks(self, ranks: Ranks, name: str | os.PathLike[str]) -> Started:
+        """Has the ranks open the checkpoint and load their shares, and gives each replica an engine."""
+        budget = Budget(self.options, self.model.context_length, self._open_on_ranks(ranks, name))
+        capacity = budget.capacity()
+        self._report(budget, capacity)
+        self._load_on_ranks(ranks, budget, capacity)
+
+        balancer = None
+        if self.options.enable_eplb:
+            balancer = Balancer(
+                ranks,
+                self.layout,
+                num_layers=self.share.num_layers,
+                placements=self.share.placements,
+                config=self.options.eplb,
+            )
+        engines = []
+        for replica in range(self.layout.data_size):
+            executor = ReplicaExecutor(ranks, self.layout, replica, balancer)
+            engines.append(self._create_engine(executor, budget, capacity))
+        return Started(Replicas(engines, ranks, balancer), capacity.max_model_len, ranks, balancer)
+
+    def _open_on_ranks(self, ranks: Ranks, name: str | os.PathLike[str]) -> list[RankMemory]:
+        """Has each rank describe its share, and returns what each needs and has."""
+        options = self.options
+        model = _portable_name(name, options.revision, ranks)
+        if options.speculation.model:
+            head = _portable_name(options.speculation.model, options.speculation.revision, ranks)
+            options = replace(options, speculative_config={**(options.speculative_config or {}), "model": head})
+        calls = [
+            ranks.call(
+                launch.rank,
+                Rank.open,
+                model=model,
+                options=options,
+                layout=self.layout.of_rank(launch.rank),
+                cache_spec=self._cache_spec,
+                launch=launch,
+            )
+            for launch in ranks.launches
+        ]
+        return ranks.results(calls)
+
+    def _load_on_ranks(self, ranks: Ranks, budget: Budget, capacity: Capacity) -> None:
+        """Has each rank read its weights, and waits for all. Only the first shows its progress."""
+        calls = [
+            ranks.call(
+                rank,
+                Rank.load,
+                unit_counts=budget.unit_counts(capacity),
+                maps_experts=budget.maps_experts,
+                progress_bytes=budget.resident_bytes[0] if rank == 0 else 0,
+            )
+            for rank in range(self.layout.size)
+        ]
+        ranks.results(calls)
+
+    def _create_engine(self, executor: Executor, budget: Budget, capacity: Capacity) -> Engine:
+        return Engine(
+            executor=executor,
+            cache=CacheManager(budget.footprint, capacity.cache_bytes, self.options.enable_prefix_caching),
+            limits=self._limits,
+            drafter=self._create_drafter(executor),
+            draft_length=self._create_draft_length(),
+            in_lockstep=self.layout.spans_replicas,
+        )
+
+    def _create_drafter(self, executor: Executor) -> Drafter:
+        config = self.share.speculation
+        shifts = self.share.draft_shifts
+        if shifts:
+            return HeadDrafter(executor, shifts, self._limits, self.model.vocab_size, config.draft_vocabulary)
+        if config.max_drafts:
+            return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
+        return Drafter()
+
+    def _create_draft_length(self) -> DraftLength:
+        config = self.share.speculation
+        if config.method and config.num_speculative_tokens is None:
+            return AdaptiveLength(config.max_drafts)
+        return DraftLength(config.max_drafts)
 
     def _report(self, budget: Budget, capacity: Capacity) -> None:
-        weights, layout = self.checkpoint.weights, self.layout
-        if budget.mapped_bytes:
-            reason = "as asked" if self.options.mmap_experts else "since the model does not fit in memory"
-            logger.warning(
-                "%s of experts stay memory-mapped, %s; this is slower", format_bytes(budget.mapped_bytes), reason
-            )
-        elif self.options.mmap_experts:
-            logger.warning("mmap_experts has no effect: the model has no experts that this backend can map")
-        if not layout.whole_experts and any(each.placement for each in self.model.mixtures.values()):
-            logger.warning(
-                "%d ranks would cut the experts' quantized blocks, so each holds whole ones", layout.tensor_size
-            )
-        if target := weights.target:
-            sizes = weights.bytes_by_format()
-            others = ", ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items() if name != target.name)
-            level = logging.INFO if sizes.get(target.name, 0) > 0.9 * sum(sizes.values()) else logging.WARNING
-            logger.log(level, "quantizing to %s; what is quantized already, or is spared, stays: %s", target, others)
+        """Logs what is about to be loaded, after a warning for each thing that the user may not expect."""
+        self._warn_about_experts(budget)
+        self._report_quantization()
         if capacity.shortage:
             logger.warning("%s; max_model_len is %d", capacity.shortage, capacity.max_model_len)
-        if left_out := weights.left_out():
+        left_out = self.checkpoint.weights.left_out()
+        if left_out:
             logger.warning("running the text model only; left out: %s", left_out)
+        where = self.backend.description if self._is_local else f"{self.layout.size} {self.options.backend} ranks"
         logger.info(
             "loading %s on %s: %s of weights, a cache of up to %s, a context of %d tokens; speculation: %s",
             self.checkpoint.path,
-            self.worker.backend.description if self.is_local else f"{layout.size} {self.options.backend} ranks",
+            where,
             format_bytes(budget.weight_bytes),
             format_bytes(capacity.cache_bytes),
             capacity.max_model_len,
             self.describe_speculation(),
         )
+
+    def _warn_about_experts(self, budget: Budget) -> None:
+        if budget.mapped_bytes:
+            size = format_bytes(budget.mapped_bytes)
+            reason = "as asked" if self.options.mmap_experts else "since the model does not fit in memory"
+            logger.warning("%s of experts stay memory-mapped, %s; this is slower", size, reason)
+        elif self.options.mmap_experts:
+            logger.warning("mmap_experts has no effect: the model has no experts that this backend can map")
+        if self.share.placements and not self.layout.whole_experts:
+            num_ranks = self.layout.tensor_size
+            logger.warning("%d ranks would cut the experts' quantized blocks, so each holds whole ones", num_ranks)
+
+    def _report_quantization(self) -> None:
+        target = self.checkpoint.weights.target
+        if not target:
+            return
+        sizes = self.checkpoint.weights.bytes_by_format()
+        others = ", ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items() if name != target.name)
+        is_mostly_quantized = sizes.get(target.name, 0) > _MOSTLY_QUANTIZED * sum(sizes.values())
+        level = logging.INFO if is_mostly_quantized else logging.WARNING
+        logger.log(level, "quantizing to %s; what is quantized already, or is spared, stays: %s", target, others)
+
+
+def _require_package(package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise BraidError(f"this layout needs {package}: install Braid with its [distributed] extra")
+
+
+def _portable_name(name: str | os.PathLike[str], revision: str | None, ranks: Ranks) -> str:
+    """Returns a name for a checkpoint that holds in any working directory.
+
+    That is an absolute path, except that a Hub id stays one for ranks that may be on other hosts.
+    """
+    may_be_elsewhere = any(not launch.address.startswith("127.") for launch in ranks.launches)
+    if may_be_elsewhere and not os.path.exists(os.path.expanduser(name)):
+        return os.fspath(name)
+    return os.path.abspath(locate(name, revision))

@@ -1,41 +1,52 @@
 """One replica's ranks, as an engine's executor."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
 
 from braid.core.batch import Batch, Unit
 from braid.core.draw import Draw, Sample
 from braid.ops.sharding import RankLayout
 from braid.runtime.ranks.balancer import Balancer
 from braid.runtime.ranks.group import Ranks
+from braid.runtime.ranks.rank import Rank
 
 
 class ReplicaExecutor:
+    """Sends each batch to all ranks of one replica. The first rank of the last stage samples."""
+
     def __init__(self, ranks: Ranks, layout: RankLayout, replica: int, balancer: Balancer | None) -> None:
-        self._ranks, self._balancer = ranks, balancer
-        self._last = layout.ranks(replica, layout.pipeline_size - 1)
-        self._earlier = range(layout.ranks(replica, 0).start, self._last.start)
+        self._ranks = ranks
+        self._balancer = balancer
+        first_stage = layout.ranks(replica, stage=0)
+        self._last_stage = layout.ranks(replica, stage=layout.pipeline_size - 1)
+        self._earlier_stages = range(first_stage.start, self._last_stage.start)
 
     def submit(self, batch: Batch, draws: list[Draw]) -> Callable[[], list[Sample]]:
-        """The last stage hears of a batch only when its result is wanted. Until then it is free to draft for others."""
-        calls = [self._ranks.call(rank, "step", batch, []) for rank in self._earlier]
+        """Starts a batch on all stages but the last, and returns a function that finishes it.
+
+        The last stage hears of a batch only when its result is wanted. Until then it is free to draft for others.
+        """
+        earlier = [self._ranks.call(rank, Rank.step, batch, []) for rank in self._earlier_stages]
 
         def finish() -> list[Sample]:
-            replies = self._ranks.results(self._call_last("step", batch, draws=draws) + calls)
+            last = [self._ranks.call(rank, Rank.step, batch, self._draws_for(rank, draws)) for rank in self._last_stage]
+            results = self._ranks.results(last + earlier)
             if self._balancer:
-                self._balancer.record([loads for _, loads in replies])
-            return list(replies[0][0])
+                self._balancer.record([result.loads for result in results])
+            return results[0].samples
 
         return finish
 
-    def draft(self, stage: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
-        return list(self._ranks.results(self._call_last("draft", stage, batch, draws=draws))[0])
+    def draft(self, module: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
+        """Runs one module of the draft head, which the last stage holds."""
+        calls = [
+            self._ranks.call(rank, Rank.draft, module, batch, self._draws_for(rank, draws)) for rank in self._last_stage
+        ]
+        return self._ranks.results(calls)[0]
 
     def discard(self, units: list[tuple[Unit, int]]) -> None:
-        for rank in (*self._earlier, *self._last):
-            self._ranks.call(rank, "discard", list(units))
+        """Has every rank free these units before its next batch, and does not wait for that."""
+        for rank in (*self._earlier_stages, *self._last_stage):
+            self._ranks.call(rank, Rank.discard, list(units))
 
-    def _call_last(self, method: str, *arguments: Any, draws: list[Draw]) -> list[Future[Any]]:
-        """The first of its ranks samples."""
-        return [self._ranks.call(rank, method, *arguments, draws * (rank == self._last[0])) for rank in self._last]
+    def _draws_for(self, rank: int, draws: list[Draw]) -> list[Draw]:
+        return draws if rank == self._last_stage.start else []

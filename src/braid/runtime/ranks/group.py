@@ -3,46 +3,48 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from braid.errors import BraidError, EngineError
+from braid.runtime.ranks.rank import LaunchInfo, Rank
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Seat:
-    """What a launcher tells a rank."""
+class Call(NamedTuple):
+    """A call of one of `Rank`'s methods, in the form in which it travels to the rank."""
 
-    rank: int
-    host: str  # the same for ranks that share cores and memory
-    local_rank: int
-    local_size: int
-    gpu: int  # among those that it sees
-    address: str  # to listen on
-    open_store: Callable[[], Any]  # a torch.distributed.Store, where the ranks find each other
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def run_on(self, rank: Rank) -> Any:
+        return getattr(rank, self.method)(*self.arguments, **self.keywords)
 
 
-def settle_in(kind: Callable[[], Any], rank: int, level: int) -> Any:
-    """Makes this process a rank. Only the first logs at the driver's level, since the others would say the same."""
+def set_up_logging(rank: int, driver_level: int) -> None:
+    """Sets up the log of a rank's process. All but the first log only errors, since they would say the same."""
     logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("braid").setLevel(logging.ERROR if rank else level)
-    return kind()
+    logging.getLogger("braid").setLevel(driver_level if rank == 0 else logging.ERROR)
 
 
 class Ranks(ABC):
-    """Collectives cannot go on without a member, so the first failure of any rank ends them all."""
+    """All ranks of one model. A subclass launches them, and carries calls to them.
 
-    seats: list[Seat]
+    Collectives cannot go on without a member, so the first failure of any rank ends them all.
+    """
 
     def __init__(self) -> None:
+        self.launches: list[LaunchInfo] = []  # by rank; the subclass fills it
         self._failure: Future[Exception] = Future()
-        self._ending = threading.RLock()
+        self._ending = threading.RLock()  # held while the ranks are being killed
 
     @abstractmethod
-    def _post(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
-        """If the call fails, this need never finish, but `_fail` must be called."""
+    def _post(self, rank: int, call: Call) -> Future[Any]:
+        """Sends a call to a rank. If the call fails, its future need never finish, but `_fail` must be called."""
 
     @abstractmethod
     def _end(self) -> None:
@@ -50,35 +52,53 @@ class Ranks(ABC):
 
     @property
     def failure(self) -> Exception | None:
+        """The error that ended the ranks, or None while they run. Closing them counts as an error."""
         return self._failure.result() if self._failure.done() else None
 
     def on_end(self, callback: Callable[[], None]) -> None:
+        """Has a function called when the ranks fail or are closed."""
         self._failure.add_done_callback(lambda _: callback())
 
-    def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
-        return Future() if self.failure else self._post(rank, method, arguments)
+    def call(
+        self,
+        rank: int,
+        method: Callable[Concatenate[Rank, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Future[Result]:
+        """Starts a method such as `Rank.step` on a rank. Wait with `results`: after a failure, no future finishes."""
+        if self.failure:
+            return Future()
+        return self._post(rank, Call(method.__name__, arguments, keywords))
 
-    def results(self, calls: Iterable[Future[Any]]) -> list[Any]:
+    def results(self, futures: Sequence[Future[Result]]) -> list[Result]:
+        """Waits for these calls and returns their results. It raises as soon as any rank fails, called or not."""
         results = []
-        for call in list(calls):
-            if not call.done():
-                wait([call, self._failure], return_when=FIRST_COMPLETED)
+        for future in futures:
+            if not future.done():
+                either: list[Future[Any]] = [future, self._failure]
+                wait(either, return_when=FIRST_COMPLETED)
             if failure := self.failure:
-                with self._ending:  # once they are gone
-                    raise (BraidError if isinstance(failure, BraidError) else EngineError)(str(failure))
-            results.append(call.result())
+                with self._ending:  # so that the ranks are gone before the caller hears of it
+                    kind = BraidError if isinstance(failure, BraidError) else EngineError
+                    raise kind(str(failure))
+            results.append(future.result())
         return results
 
     def close(self) -> None:
+        """Kills the ranks, and returns once they are gone."""
         self._fail(EngineError("the engine is closed"))
 
     def _fail(self, error: Exception) -> None:
+        """Ends all ranks because of this error, unless an earlier one has."""
         with self._ending:
             if not self.failure:
                 self._failure.set_result(error)
                 self._end()
 
-    def _report(self, rank: int, error: Exception) -> None:
-        if isinstance(error, BraidError):
-            return self._fail(error)
-        self._fail(EngineError(f"rank {rank} failed, so all ranks were stopped: {type(error).__name__}: {error}"))
+    def _fail_call(self, rank: int, error: Exception) -> None:
+        """Ends all ranks because a call on one raised. A `BraidError` is meant for the user, and keeps its words."""
+        if not isinstance(error, BraidError):
+            error = EngineError(f"rank {rank} failed, so all ranks were stopped: {type(error).__name__}: {error}")
+        self._fail(error)

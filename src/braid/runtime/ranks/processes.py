@@ -1,6 +1,5 @@
 """Ranks as local processes. Each runs this module, and not the user's program, which needs no `__main__` guard."""
 
-import contextlib
 import logging
 import os
 import shutil
@@ -11,68 +10,96 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
 from braid.errors import BraidError, EngineError
-from braid.runtime.ranks.group import Ranks, Seat, settle_in
+from braid.runtime.ranks.group import Call, Ranks, set_up_logging
+from braid.runtime.ranks.rank import LaunchInfo, Rank
 
-_MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
+# A rank's program. Its arguments are the descriptor of its pipe, and then the driver's module path.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
 _GRACE_SECONDS = 0.2  # for the death of a rank to be noticed before the errors that it causes in the others
 
 
+@dataclass
+class _Channel:
+    """The driver's end of the pipe to one rank."""
+
+    connection: "Connection[Any, Any]"
+    pending: deque[Future[Any]] = field(default_factory=deque)  # calls without an answer yet, oldest first
+    lock: threading.Lock = field(default_factory=threading.Lock)  # keeps `pending` in the order of sending
+
+
 class Processes(Ranks):
-    def __init__(self, kind: Callable[[], Any], count: int) -> None:
-        """Each rank is an instance of `kind`."""
+    """Runs each rank in a child process, with a thread here that listens for its answers."""
+
+    def __init__(self, num_ranks: int) -> None:
         super().__init__()
-        self._folder = tempfile.mkdtemp(prefix="braid-")
-        store = partial(_file_store, os.path.join(self._folder, "store"))
-        self.seats = [Seat(rank, "local", rank, count, rank, "127.0.0.1", store) for rank in range(count)]
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._lines: list[tuple[Connection[Any, Any], deque[Future[Any]], threading.Lock]] = []
+        self._channels: list[_Channel] = []
+        self._folder = tempfile.mkdtemp(prefix="braid-")
         try:
-            for rank in range(count):
-                ours, theirs = Pipe()
-                with theirs:
-                    command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
-                    # In a session of their own, they get no Ctrl-C from the terminal.
-                    self.processes.append(
-                        subprocess.Popen(
-                            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-                        )
-                    )
-                ours.send((kind, rank, logging.getLogger("braid").getEffectiveLevel()))
-                self._lines.append((ours, deque(), threading.Lock()))
-                threading.Thread(target=self._listen, args=(rank,), name=f"braid-rank-{rank}", daemon=True).start()
+            for rank in range(num_ranks):
+                self._start(rank, num_ranks)
         except BaseException:
             self.close()
             raise
 
-    def _post(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
-        (connection, calls, lock), call = self._lines[rank], Future[Any]()
-        with lock, contextlib.suppress(OSError):  # `_listen` reports a broken line
-            calls.append(call)
-            connection.send((method, arguments))
-        return call
+    def _start(self, rank: int, num_ranks: int) -> None:
+        """Starts a rank's process, and the thread that listens to it."""
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that it gets no Ctrl-C from the terminal
+            )
+            self.processes.append(process)
+        ours.send((rank, logging.getLogger("braid").getEffectiveLevel()))
+        self._channels.append(_Channel(ours))
+        launch = LaunchInfo(
+            rank=rank,
+            host="local",
+            local_rank=rank,
+            local_size=num_ranks,
+            gpu=rank,
+            address="127.0.0.1",
+            open_store=partial(_open_file_store, os.path.join(self._folder, "store")),
+        )
+        self.launches.append(launch)
+        threading.Thread(target=self._listen, args=(rank,), name=f"braid-rank-{rank}", daemon=True).start()
+
+    def _post(self, rank: int, call: Call) -> Future[Any]:
+        channel = self._channels[rank]
+        future: Future[Any] = Future()
+        with channel.lock, suppress(OSError):  # `_listen` reports a broken pipe
+            channel.pending.append(future)
+            channel.connection.send(call)
+        return future
 
     def _listen(self, rank: int) -> None:
-        connection, calls, lock = self._lines[rank]
+        """Hands a rank's answers to their futures, until a call fails or the process ends."""
+        channel = self._channels[rank]
         try:
-            while not isinstance(result := connection.recv(), Exception):
-                calls.popleft().set_result(result)
+            answer = channel.connection.recv()
+            while not isinstance(answer, Exception):
+                channel.pending.popleft().set_result(answer)
+                answer = channel.connection.recv()
             time.sleep(_GRACE_SECONDS)
-            self._report(rank, result)
+            self._fail_call(rank, answer)
         except (EOFError, OSError):
             process = self.processes[rank]
-            status = process.wait()
-            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            cause = _describe_exit(process.wait())
             self._fail(EngineError(f"rank {rank} (process {process.pid}) {cause}, so all ranks were stopped"))
-        with lock:
-            connection.close()
+        with channel.lock:
+            channel.connection.close()
 
     def _end(self) -> None:
         for process in self.processes:
@@ -82,30 +109,42 @@ class Processes(Ranks):
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _file_store(path: str) -> Any:
+def _describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"ended with status {status}"
+
+
+def _open_file_store(path: str) -> Any:
     from braid.runtime.ranks.collectives import dist
 
     return dist.FileStore(path)
 
 
 def _serve(descriptor: int) -> None:
-    connection, calls = Connection(descriptor), SimpleQueue[Any]()
+    """Runs in a rank's process, and answers each of the driver's calls with its result or its exception."""
+    connection = Connection(descriptor)
+    calls: SimpleQueue[Call] = SimpleQueue()
 
-    def listen() -> None:
-        """Ends the process with its driver, even in the middle of a collective."""
+    def receive_calls() -> None:
+        """Queues the calls. It ends the process when the driver is gone, even in the middle of a collective."""
         try:
             while True:
                 calls.put(connection.recv())
         finally:
             os._exit(0)
 
-    rank = settle_in(*connection.recv())
-    threading.Thread(target=listen, daemon=True).start()
+    number, log_level = connection.recv()
+    set_up_logging(number, log_level)
+    rank = Rank()
+    threading.Thread(target=receive_calls, daemon=True).start()
     while True:
-        method, arguments = calls.get()
+        call = calls.get()
         try:
-            result = getattr(rank, method)(*arguments)
+            answer = call.run_on(rank)
+        except BraidError as error:
+            answer = BraidError(str(error))  # a subclass might not survive pickling
         except Exception as error:
-            result = BraidError(str(error)) if isinstance(error, BraidError) else error
-        with contextlib.suppress(OSError):
-            connection.send(result)
+            answer = error
+        with suppress(OSError):
+            connection.send(answer)

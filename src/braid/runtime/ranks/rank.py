@@ -1,59 +1,126 @@
-"""A worker in a process of its own. Its driver calls these methods, with plain data."""
+"""One rank of several, as it runs in a process of its own."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from braid.backends import Backend, Setup
 from braid.checkpoint import locate
 from braid.config.options import Options
 from braid.core import system
-from braid.core.batch import Batch, Unit
+from braid.core.batch import Batch, CacheSpec, Unit
 from braid.core.draw import Draw, Sample
-from braid.core.system import Memory
 from braid.models import open_checkpoint
-from braid.ops.placement import Numbers
+from braid.ops.placement import ExpertPlacement, Numbers
 from braid.ops.sharding import RankLayout
-from braid.runtime.ranks.balancer import Loads
-from braid.runtime.ranks.group import Seat
-from braid.runtime.worker import Needs, Worker
+from braid.runtime.budget import RankMemory
+from braid.runtime.ranks.loads import ExpertLoad
+from braid.runtime.share import ModelShare
+from braid.runtime.worker import Worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchInfo:
+    """What a launcher tells a rank about where it runs."""
+
+    rank: int
+    host: str  # the same for ranks that share cores and memory
+    local_rank: int  # its number among the ranks of its host
+    local_size: int  # the number of ranks on its host
+    gpu: int  # its GPU's number among those that it sees
+    address: str  # the address to listen on
+    open_store: Callable[[], Any]  # returns the torch.distributed.Store in which the ranks find each other
+
+
+class StepResult(NamedTuple):
+    """What one rank returns for a batch."""
+
+    samples: list[Sample]
+    loads: dict[int, ExpertLoad]  # by layer, for this batch alone; empty unless this rank reports to a balancer
 
 
 class Rank:
-    def open(self, model: str, options: Options, layout: RankLayout, seat: Seat) -> tuple[Needs, Memory]:
+    """The object that a driver calls through `Ranks.call`: first `open`, then `load`, and then the others.
+
+    All arguments and results are pickled, so they are plain data.
+    """
+
+    def __init__(self) -> None:
+        self._share: ModelShare | None = None
+        self._backend: Backend[Any] | None = None
+        self._worker: Worker | None = None
+        # By layer, the placements whose loads this rank reports, and their totals at the last report.
+        self._watched: dict[int, ExpertPlacement] = {}
+        self._reported: dict[int, ExpertLoad] = {}
+
+    @property
+    def worker(self) -> Worker:
+        assert self._worker, "the rank has not loaded its share"
+        return self._worker
+
+    def open(
+        self, *, model: str, options: Options, layout: RankLayout, cache_spec: CacheSpec, launch: LaunchInfo
+    ) -> RankMemory:
+        """Connects to the peers and describes this rank's share. Returns the memory that it needs and that it has."""
         from braid.runtime.ranks.collectives import TorchPeers
 
-        num_threads = options.num_threads or system.take_share(seat.local_rank, seat.local_size)
-        if options.device == "cuda":
-            options = replace(options, device=f"cuda:{seat.gpu}")
+        num_threads = options.num_threads or system.take_share(launch.local_rank, launch.local_size)
+        device = f"cuda:{launch.gpu}" if options.device == "cuda" else options.device
+        options = replace(options, device=device)
         checkpoint = open_checkpoint(locate(model, options.revision), options.hf_overrides)
-        peers = TorchPeers(layout, seat.open_store(), seat.address, options.device)
-        self._worker = Worker(checkpoint, options, layout, num_threads, peers)
-        decoder, reports = self._worker.model, options.enable_eplb and layout.tensor_rank == 0
-        self._mixtures = {number: each for number, each in decoder.mixtures.items() if number in decoder.own}
-        self._reported: dict[int, Numbers] = {number: np.zeros(1, np.int64) for number in self._mixtures if reports}
-        memory = self._worker.backend.memory()
-        return self._worker.needs(), memory._replace(name=f"{seat.host} {memory.name}")
+        setup = Setup(
+            device=device,
+            num_threads=num_threads,
+            cache=cache_spec,
+            peers=TorchPeers(layout, launch.open_store(), launch.address, device),
+            is_eager=options.enforce_eager,
+        )
+        self._share = ModelShare(checkpoint, options, layout)
+        self._backend = self._share.create_backend(setup)
 
-    def load(self, unit_counts: list[int], map_experts: bool, num_shown: int) -> None:
-        self._worker.load(unit_counts, map_experts, num_shown)
+        # All ranks of a replica's stage count the same tokens, so only the first reports them.
+        if options.enable_eplb and layout.tensor_rank == 0:
+            self._watched = self._share.own_placements
+            self._reported = {layer: ExpertLoad.none(placement) for layer, placement in self._watched.items()}
 
-    def step(self, batch: Batch, draws: list[Draw]) -> tuple[list[Sample], Loads]:
-        samples, loads = self._worker.execute(batch, draws), {}
-        for number, before in self._reported.items():
-            placement = self._mixtures[number].placement
-            assert placement
-            self._reported[number] = total = np.concatenate([placement.expert_tokens, placement.rank_tokens])
-            loads[number] = total - before
-        return samples, loads
+        memory = self._backend.memory()
+        memory = memory._replace(name=f"{launch.host} {memory.name}")
+        return RankMemory(self._share.memory_needs(self._backend), memory)
 
-    def draft(self, stage: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
-        return self._worker.draft(stage, batch, draws)
+    def load(self, *, unit_counts: list[int], maps_experts: bool, progress_bytes: int) -> None:
+        """Reserves the cache and reads the weights. The arguments are those of `Worker`."""
+        assert self._share is not None
+        assert self._backend is not None
+        self._worker = Worker(
+            self._share,
+            self._backend,
+            unit_counts=unit_counts,
+            maps_experts=maps_experts,
+            progress_bytes=progress_bytes,
+        )
+
+    def step(self, batch: Batch, draws: list[Draw]) -> StepResult:
+        """Runs this rank's share of the model on a batch."""
+        samples = self.worker.execute(batch, draws)
+        loads = {}
+        for layer, placement in self._watched.items():
+            total = ExpertLoad.counted_by(placement)
+            loads[layer] = total - self._reported[layer]
+            self._reported[layer] = total
+        return StepResult(samples, loads)
+
+    def draft(self, module: int, batch: Batch, draws: list[Draw]) -> list[Sample]:
+        """Runs this rank's share of one module of the draft head on a batch."""
+        return self.worker.draft(module, batch, draws)
 
     def discard(self, units: list[tuple[Unit, int]]) -> None:
-        self._worker.discard(units)
+        """Frees the memory of these units of the cache."""
+        self.worker.discard(units)
 
     def place_experts(self, layer: int, experts: Numbers) -> None:
-        mixture = self._mixtures[layer]
-        assert mixture.placement
+        """Adopts a new table of a layer's experts, and reads those that are new to this rank."""
+        assert self._share is not None
+        mixture = self._share.mixtures[layer]
+        assert mixture.placement is not None
         mixture.placement.experts = experts
-        self._worker.backend.replace_experts(mixture.experts, mixture.placed(mixture.placement))
+        self.worker.backend.replace_experts(mixture.experts, mixture.placed(mixture.placement))

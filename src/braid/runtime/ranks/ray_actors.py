@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +19,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from braid.errors import BraidError, EngineError
 from braid.ops.sharding import divide
 from braid.runtime.ranks.collectives import dist
-from braid.runtime.ranks.group import Ranks, Seat, settle_in
+from braid.runtime.ranks.group import Call, Ranks, set_up_logging
+from braid.runtime.ranks.rank import LaunchInfo, Rank
 
 logger = logging.getLogger("braid")
 
@@ -104,12 +105,14 @@ _cluster = _Cluster()
 class _Actor:
     """Calls take turns. Pings and the store have threads of their own."""
 
-    def __init__(self, kind: Callable[[], Any], rank: int, level: int) -> None:
-        self._rank, self._values = settle_in(kind, rank, level), dict[str, bytes]()
+    def __init__(self, rank: int, level: int) -> None:
+        set_up_logging(rank, level)
+        self._rank = Rank()
+        self._values: dict[str, bytes] = {}
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, call: Call) -> Any:
         try:
-            return getattr(self._rank, method)(*arguments)
+            return call.run_on(self._rank)
         except BraidError as error:
             return BraidError(str(error))
 
@@ -154,8 +157,7 @@ def _choose_nodes(count: int, wants_gpus: bool) -> list[dict[str, Any]]:
 
 
 class RayActors(Ranks):
-    def __init__(self, kind: Callable[[], Any], count: int, wants_gpus: bool) -> None:
-        """Each rank is an instance of `kind`."""
+    def __init__(self, count: int, wants_gpus: bool) -> None:
         super().__init__()
         self._actors: list[Any] = []
         _cluster.join()
@@ -168,11 +170,19 @@ class RayActors(Ranks):
             for rank, each in enumerate(nodes):
                 strategy = NodeAffinitySchedulingStrategy(each["NodeID"], soft=False)
                 self._actors.append(
-                    actor.options(scheduling_strategy=strategy).remote(kind, rank, logger.getEffectiveLevel())
+                    actor.options(scheduling_strategy=strategy).remote(rank, logger.getEffectiveLevel())
                 )
             store = partial(_Store, self._actors[0])
-            self.seats = [
-                Seat(rank, host, hosts[:rank].count(host), hosts.count(host), 0, self._addresses[rank], store)
+            self.launches = [
+                LaunchInfo(
+                    rank=rank,
+                    host=host,
+                    local_rank=hosts[:rank].count(host),
+                    local_size=hosts.count(host),
+                    gpu=0,
+                    address=self._addresses[rank],
+                    open_store=store,
+                )
                 for rank, host in enumerate(hosts)
             ]
             logger.info("%d ranks on %d Ray nodes", count, len({each["NodeID"] for each in nodes}))
@@ -182,19 +192,19 @@ class RayActors(Ranks):
             self.close()
             raise
 
-    def _post(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
-        call = Future[Any]()
+    def _post(self, rank: int, call: Call) -> Future[Any]:
+        future = Future[Any]()
 
         def finish(remote: Future[Any]) -> None:
             if isinstance(result := remote.exception() or remote.result(), Exception):
                 threading.Thread(target=self._explain, args=(rank, result), daemon=True).start()  # off Ray's thread
             else:
-                call.set_result(result)
+                future.set_result(result)
 
         with self._ending:
             if not self.failure:
-                self._actors[rank].call.remote(method, arguments).future().add_done_callback(finish)
-        return call
+                self._actors[rank].call.remote(call).future().add_done_callback(finish)
+        return future
 
     def _explain(self, rank: int, error: Exception) -> None:
         if isinstance(error, ray.exceptions.RayActorError | TimeoutError):
@@ -203,7 +213,7 @@ class RayActors(Ranks):
                 EngineError(f"rank {rank} (on {self._addresses[rank]}) {cause}, so all ranks were stopped")
             )
         time.sleep(_GRACE_SECONDS)
-        self._report(rank, getattr(error, "cause", None) or error)
+        self._fail_call(rank, getattr(error, "cause", None) or error)
 
     def _watch(self, rank: int) -> None:
         patience = None  # it may take long to start

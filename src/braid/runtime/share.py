@@ -1,0 +1,107 @@
+"""One rank's share of a model, described from the checkpoint's headers alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from braid.backends import Backend, Setup, create_backend
+from braid.backends.inventory import weights_used
+from braid.checkpoint import Checkpoint, Weight
+from braid.config.options import Options
+from braid.core.batch import Unit
+from braid.layers.feed_forward import MixtureOfExperts
+from braid.models import build_model
+from braid.models.heads.loading import add_draft_head
+from braid.ops import KVState, State
+from braid.ops.placement import ExpertPlacement
+from braid.ops.sharding import RankLayout
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """The memory that one rank's share takes on a backend."""
+
+    weight_bytes: int
+    mappable_bytes: int  # the part of `weight_bytes` that is saved if the experts stay in their files
+    unit_bytes: list[int]  # the size of each `Unit` of the cache
+    window: int  # the number of keys that the widest window sees
+
+
+class ModelShare:
+    """The part of a model, and of its draft head, that one rank runs.
+
+    It reads no weights, so a driver can describe any rank in order to plan. A `Worker` loads and runs it.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, options: Options, layout: RankLayout) -> None:
+        self._options = options
+        self.checkpoint = checkpoint.quantized(options.quantization)
+        self.model = build_model(self.checkpoint, layout)
+        self.speculation, self.head_weights = add_draft_head(self.model, self.checkpoint, options.speculation, layout)
+
+    @property
+    def num_layers(self) -> int:
+        """The number of layers in all stages together."""
+        return len(self.model.layers)
+
+    @property
+    def mixer_states(self) -> list[State]:
+        """The state that tells each layer's kind, for the layers of all stages."""
+        return [layer.mixer.states[0] for layer in self.model.layers]
+
+    @property
+    def draft_shifts(self) -> list[int]:
+        """The shift of each module of the draft head. The list is empty if there is no head."""
+        if self.model.draft_head is None:
+            return []
+        return [module.shift for module in self.model.draft_head.modules]
+
+    @property
+    def mixtures(self) -> dict[int, MixtureOfExperts]:
+        """The mixtures of experts of all stages, by layer."""
+        return self.model.mixtures
+
+    @property
+    def placements(self) -> dict[int, ExpertPlacement]:
+        """The placements of those mixtures whose experts are dealt out whole, by layer."""
+        return {layer: mixture.placement for layer, mixture in self.mixtures.items() if mixture.placement}
+
+    @property
+    def own_placements(self) -> dict[int, ExpertPlacement]:
+        """The placements of this rank's stage, by layer."""
+        return {layer: placement for layer, placement in self.placements.items() if layer in self.model.own}
+
+    def expert_weights(self, with_shared: bool = False) -> list[Weight]:
+        """Returns the weights of all experts that this rank may come to hold, the draft head's included."""
+        weights = []
+        for layer in self.model.own_layers:
+            if not isinstance(layer.mlp, MixtureOfExperts):
+                continue
+            experts = layer.mlp.candidates
+            if not with_shared:
+                experts = experts[: layer.mlp.count]
+            for expert in experts:
+                weights += [expert.gate.weight, expert.up.weight, expert.down.weight]
+        return weights
+
+    def create_backend(self, setup: Setup) -> Backend[Any]:
+        """Returns an empty backend of the kind that the options name, which can size this share or load it."""
+        backend = create_backend(self._options.backend, setup)
+        if self._options.cpu_moe:
+            backend.keep_on_host(self.expert_weights(with_shared=True), self._options.mmap_experts)
+        return backend
+
+    def memory_needs(self, backend: Backend[Any]) -> MemoryNeeds:
+        """Returns the memory that this share would take on a backend from `create_backend`."""
+        weights = weights_used([self.model, *self.model.draft_modules])
+        held_experts = set(weights).intersection(self.expert_weights())
+        states = self.model.states
+        unit_bytes = [0] * len(Unit)
+        for state in states:
+            unit_bytes[state.unit] += backend.unit_bytes(state)
+        windows = [state.window for state in states if isinstance(state, KVState) and state.window]
+        return MemoryNeeds(
+            weight_bytes=sum(map(backend.weight_bytes, weights)),
+            mappable_bytes=sum(map(backend.mappable_bytes, held_experts)),
+            unit_bytes=unit_bytes,
+            window=max(windows, default=0),
+        )
