@@ -73,7 +73,7 @@ def test_threads_spread_over_sockets_only_when_they_must(tmp_path, monkeypatch):
 def test_64_placed_threads_give_the_same_bits(llm, folder, monkeypatch, caplog):
     cpu, prompt = max(os.sched_getaffinity(0)), {"prompt_token_ids": list(range(200))}
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
-    monkeypatch.setattr(system, "place_threads", lambda count: system.Placement([[cpu]] * count, [0]))
+    monkeypatch.setattr(system, "place_threads", lambda count: system.ThreadPlacement([[cpu]] * count, [0]))
     before = set(os.listdir("/proc/self/task"))
     with LLM(folder, num_threads=64) as placed:
         started = set(os.listdir("/proc/self/task")) - before

@@ -13,6 +13,8 @@ class EngineError(RuntimeError):
 
 
 class ContextLengthError(BraidError):
+    """A prompt leaves no room for a reply. `count` is text, since it may be only a bound on the prompt's tokens."""
+
     def __init__(self, count: str, limit: int) -> None:
         super().__init__(
             f"the prompt has {count} tokens, but the maximum context length (max_model_len) is {limit} tokens, "

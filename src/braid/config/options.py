@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from braid.config.eplb import EplbConfig
@@ -13,91 +13,128 @@ from braid.errors import BraidError
 MAX_RANKS = 256
 
 
-def _option(default: Any, kind: type, meaning: str, low: float = 1, high: float = 2**62) -> Any:
+def _option(kind: type, meaning: str, *, default: Any = None, low: float = 1, high: float = 2**62) -> Any:
+    """Declares a field of `Options`. `meaning` is its help text, and the bounds are those of a number."""
     return field(default=default, metadata={"kind": kind, "help": meaning, "range": (low, high)})
+
+
+def _read_value(option: Field[Any], value: object) -> object:
+    """Returns the checked value of one option. None stands for its default."""
+    kind = option.metadata["kind"]
+    low, high = option.metadata["range"]
+    if value is None:
+        return option.default
+    if kind is int:
+        return check.integer(option.name, value, low, high)
+    if kind is float:
+        return check.number(option.name, value, low, high)
+    if kind is bool:
+        return check.flag(option.name, value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, kind):
+        raise BraidError(f"{option.name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
+    return value
 
 
 @dataclass(kw_only=True)
 class Options:
-    backend: str = _option("auto", str, "native (CPU), triton (NVIDIA GPU), reference (float32 PyTorch) or a plug-in's")
-    device: str = _option("auto", str, "cpu, cuda or cuda:N; by default the CPU, since the GPU backend is experimental")
+    """The checked options of one engine. `speculation` and `eplb` are the parsed forms of the two configs."""
+
+    # Where the model runs.
+    backend: str = _option(
+        str, "native (CPU), triton (NVIDIA GPU), reference (float32 PyTorch) or a plug-in's", default="auto"
+    )
+    device: str = _option(
+        str, "cpu, cuda or cuda:N; by default the CPU, since the GPU backend is experimental", default="auto"
+    )
     num_threads: int | None = _option(
-        None, int, "of each rank; by default the physical cores that affinity and quotas leave", high=1024
+        int, "threads of each rank; by default the physical cores that affinity and quotas leave", high=1024
     )
-    max_model_len: int | None = _option(None, int, "tokens of prompt and reply; by default the model's, if it fits", 2)
-    max_num_seqs: int = _option(64, int, "sequences that run at once", high=2**16)
-    max_num_batched_tokens: int = _option(512, int, "tokens in one step", high=2**20)
+
+    # Scheduling.
+    max_model_len: int | None = _option(int, "tokens of prompt and reply; by default the model's, if it fits", low=2)
+    max_num_seqs: int = _option(int, "sequences that run at once", default=64, high=2**16)
+    max_num_batched_tokens: int = _option(int, "tokens in one step", default=512, high=2**20)
     max_step_seconds: float | None = _option(
-        None, float, "cuts prefill chunks to this time, or four times it while no reply runs", 0.001, 3600
+        float, "cuts prefill chunks to this time, or four times it while no reply runs", low=0.001, high=3600
     )
-    enable_prefix_caching: bool = _option(True, bool, "reuse the state of prompts that began the same way")
-    kv_cache_memory_bytes: int | None = _option(None, int, "each rank's cache; by default half of the spare memory")
+
+    # The cache.
+    enable_prefix_caching: bool = _option(bool, "reuse the state of prompts that began the same way", default=True)
+    kv_cache_memory_bytes: int | None = _option(int, "bytes of each rank's cache; by default half of the spare memory")
     gpu_memory_utilization: float | None = _option(
-        None, float, "instead, the share of free memory for weights and cache; 0.9 on a GPU", 0.01, 1
+        float, "the share of free memory for weights and cache, instead of a cache size; 0.9 on a GPU", low=0.01, high=1
     )
-    kv_cache_dtype: str = _option("auto", str, "of keys and values: auto (16 bits), fp8 or int8")
-    quantization: str | None = _option(None, str, "q8_0 or q4_0, to quantize float weights as they load")
-    mmap_experts: bool | None = _option(None, bool, "leave experts in their files; by default if memory is short")
-    cpu_moe: bool = _option(False, bool, "with a GPU, run the experts on the CPU, from the host's memory")
-    enforce_eager: bool = _option(False, bool, "use no CUDA graphs")
+    kv_cache_dtype: str = _option(str, "the type of keys and values: auto (16 bits), fp8 or int8", default="auto")
+
+    # Weights and speed.
+    quantization: str | None = _option(str, "q8_0 or q4_0, to quantize float weights as they load")
+    mmap_experts: bool | None = _option(bool, "leave experts in their files; by default if memory is short")
+    cpu_moe: bool = _option(bool, "with a GPU, run the experts on the CPU, from the host's memory", default=False)
+    enforce_eager: bool = _option(bool, "use no CUDA graphs", default=False)
     speculative_config: Mapping[str, Any] | None = _option(
-        None, Mapping, "method (mtp, eagle3 or ngram), num_speculative_tokens (0: off), model"
+        Mapping, "method (mtp, eagle3 or ngram), num_speculative_tokens (0: off), model"
     )
-    tensor_parallel_size: int = _option(1, int, "ranks that share each layer", high=MAX_RANKS)
-    pipeline_parallel_size: int = _option(1, int, "stages that the layers are divided into", high=MAX_RANKS)
-    data_parallel_size: int = _option(1, int, "replicas, each with requests of its own", high=MAX_RANKS)
-    enable_expert_parallel: bool = _option(False, bool, "deal whole experts out among the ranks of all replicas")
-    enable_eplb: bool = _option(False, bool, "copy and move experts while serving, to keep ranks equally busy")
-    eplb_config: Mapping[str, Any] | None = _option(None, Mapping, "num_redundant_experts, window_size, step_interval")
-    distributed_executor_backend: str = _option("mp", str, "what runs the ranks: mp (local processes) or ray")
-    seed: int | None = _option(None, int, "seeds the requests that have no seed of their own", 0, 2**64)
-    revision: str | None = _option(None, str, "the branch, tag or commit of a Hub model")
+
+    # Several ranks.
+    tensor_parallel_size: int = _option(int, "ranks that share each layer", default=1, high=MAX_RANKS)
+    pipeline_parallel_size: int = _option(int, "stages that the layers are divided into", default=1, high=MAX_RANKS)
+    data_parallel_size: int = _option(int, "replicas, each with requests of its own", default=1, high=MAX_RANKS)
+    enable_expert_parallel: bool = _option(
+        bool, "deal whole experts out among the ranks of all replicas", default=False
+    )
+    enable_eplb: bool = _option(bool, "copy and move experts while serving, to keep ranks equally busy", default=False)
+    eplb_config: Mapping[str, Any] | None = _option(Mapping, "num_redundant_experts, window_size, step_interval")
+    distributed_executor_backend: str = _option(str, "what runs the ranks: mp (local processes) or ray", default="mp")
+
+    # Sampling, and what is loaded.
+    seed: int | None = _option(int, "seeds the requests that have no seed of their own", low=0, high=2**64)
+    revision: str | None = _option(str, "the branch, tag or commit of a Hub model")
     hf_overrides: Mapping[str, Any] | None = _option(
-        None, Mapping, "keys that replace the config's, by transformers' names, also for GGUF"
+        Mapping, "keys that replace the config's, by transformers' names, also for GGUF"
     )
-    tokenizer: str | None = _option(None, str, "a folder, GGUF file or Hub id to take the tokenizer from")
-    chat_template: str | None = _option(None, str, "a Jinja template, or a file with one, instead of the model's")
-    # So that vLLM's commands work.
-    dtype: str = _option("auto", str, "the least precision to compute in; weights always stay as they are stored")
-    language_model_only: bool = _option(True, bool, "only the text model ever runs")
-    trust_remote_code: bool = _option(False, bool, "has no effect: a checkpoint's code is never run")
+    tokenizer: str | None = _option(str, "a folder, GGUF file or Hub id to take the tokenizer from")
+    chat_template: str | None = _option(str, "a Jinja template, or a file with one, instead of the model's")
+
+    # These are accepted so that vLLM's commands work.
+    dtype: str = _option(
+        str, "the least precision to compute in; weights always stay as they are stored", default="auto"
+    )
+    language_model_only: bool = _option(bool, "only the text model ever runs", default=True)
+    trust_remote_code: bool = _option(bool, "has no effect: a checkpoint's code is never run", default=False)
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            name, kind, value = option.name, option.metadata["kind"], getattr(self, option.name)
-            if value is None:
-                value = option.default
-            elif kind is int:
-                value = check.integer(name, value, *option.metadata["range"])
-            elif kind is float:
-                value = check.number(name, value, *option.metadata["range"])
-            elif kind is bool:
-                value = check.flag(name, value)
-            elif kind is str and isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            elif not isinstance(value, kind):
-                raise BraidError(f"{name} must be a {kind.__name__.lower()}, not {type(value).__name__}")
-            setattr(self, name, value)
+            setattr(self, option.name, _read_value(option, getattr(self, option.name)))
+        self._check_vllm_options()
+        self._check_formats()
+        self.speculation = SpeculativeConfig.read(self.speculative_config or {})
+        self.eplb = EplbConfig.read(self.eplb_config or {})
+        self._check_ranks()
+
+    def _check_vllm_options(self) -> None:
+        """Refuses the values of vLLM's options that Braid could only pretend to honour."""
         check.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "half", "float32", "float"))
         if self.dtype in ("float32", "float") and self.backend in ("auto", "native", "triton"):
             raise BraidError("dtype float32 needs the reference backend: the others cache keys in 16 bits")
         if not self.language_model_only:
             raise BraidError("language_model_only cannot be turned off: Braid runs no vision or audio encoder")
-        self.kv_cache_dtype = check.choice(
-            "kv_cache_dtype", self.kv_cache_dtype.removesuffix("_e4m3"), ("auto", "fp8", "int8")
-        )
+
+    def _check_formats(self) -> None:
+        """Checks the formats of the cache and of quantized weights, and gives each its one spelling."""
+        cache_type = self.kv_cache_dtype.removesuffix("_e4m3")
+        self.kv_cache_dtype = check.choice("kv_cache_dtype", cache_type, ("auto", "fp8", "int8"))
         if self.quantization is not None:
             name = "a checkpoint's own quantization needs no option; for float weights, quantization"
             self.quantization = check.choice(name, self.quantization.lower(), ("q8_0", "q4_0"))
-        self.speculation = SpeculativeConfig.read(self.speculative_config or {})
-        self.eplb = EplbConfig.read(self.eplb_config or {})
-        self._check_ranks()
 
     def _check_ranks(self) -> None:
         check.choice("distributed_executor_backend", self.distributed_executor_backend, ("mp", "ray"))
-        num_sharing = self.tensor_parallel_size * self.data_parallel_size
-        check.integer("the number of ranks", num_sharing * self.pipeline_parallel_size, 1, MAX_RANKS)
-        if self.enable_eplb and not (self.enable_expert_parallel and num_sharing > 1):
+        ranks_per_stage = self.tensor_parallel_size * self.data_parallel_size
+        check.integer("the number of ranks", ranks_per_stage * self.pipeline_parallel_size, low=1, high=MAX_RANKS)
+        shares_experts = self.enable_expert_parallel and ranks_per_stage > 1
+        if self.enable_eplb and not shares_experts:
             raise BraidError(
                 "enable_eplb needs enable_expert_parallel, and a tensor_parallel_size or data_parallel_size above 1"
             )
@@ -106,6 +143,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        """Returns the options, or refuses an unknown keyword with a list of the known ones."""
         names = tuple(option.name for option in fields(cls))
         for name in keywords:
             check.choice("the option", name, names)

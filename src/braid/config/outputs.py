@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log-probability at one position, and its rank there, which is 1 for the most likely token."""
+
     logprob: float
     rank: int
     decoded_token: str | None
@@ -29,17 +31,21 @@ class CompletionOutput:
 
 @dataclass(kw_only=True, slots=True)
 class RequestOutput:
+    """A request's prompt and its choices."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: list[Mapping[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool
-    num_cached_tokens: int
+    num_cached_tokens: int  # of the prompt, taken from the prefix cache
 
 
 @dataclass(frozen=True, slots=True)
 class Metric:
+    """The present value of one of the engine's gauges or counters."""
+
     name: str
     value: float
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)  # where a name has several values

@@ -1,7 +1,7 @@
 """The `speculative_config` option. Its keys are vLLM's, where vLLM has them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from os import PathLike, fspath
 from typing import Any
 
@@ -9,27 +9,20 @@ from braid.core import validation as check
 from braid.core.batch import MAX_DRAFTS
 from braid.errors import BraidError
 
-_ADAPTIVE_DRAFTS = {"mtp": 3, "eagle3": 4, "ngram": 8}  # the most, when no number is given
-_KEYS = (
-    "method",
-    "num_speculative_tokens",
-    "model",
-    "revision",
-    "prompt_lookup_min",
-    "prompt_lookup_max",
-    "draft_vocabulary",
-    "hidden_after_norm",
-)
+# For each method, the most drafts that a step may have when their number adapts.
+_ADAPTIVE_DRAFTS = {"mtp": 3, "eagle3": 4, "ngram": 8}
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """How tokens are drafted; see docs/speculation.md."""
+
     method: str | None = None  # None: what `model` is, or else the checkpoint's own MTP head
     num_speculative_tokens: int | None = None  # None: as many as pay
     model: str | None = None
     revision: str | None = None
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 5
+    prompt_lookup_min: int = 2  # the shortest n-gram to match
+    prompt_lookup_max: int = 5  # the longest
     draft_vocabulary: float = 0.25  # the share of the output head that a draft reads
     hidden_after_norm: bool | None = None  # None: as the family does
 
@@ -40,35 +33,52 @@ class SpeculativeConfig:
 
     @property
     def max_drafts(self) -> int:
+        """The most drafts that a sequence can have in one step."""
         if self.num_speculative_tokens is not None:
             return self.num_speculative_tokens
         return _ADAPTIVE_DRAFTS[self.method] if self.method else 0
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "SpeculativeConfig":
+        """Returns the checked config. A key whose value is None keeps its default."""
+        keys = tuple(field.name for field in fields(cls))
         values: dict[str, Any] = {}
         for key, value in given.items():
-            name = f"speculative_config's {check.choice('the speculative_config key', key, _KEYS)}"
-            if value is None:
-                continue
-            if key == "method":  # vLLM also has a name for each family's MTP
-                value = check.choice(name, "mtp" if str(value).endswith("_mtp") else value, tuple(_ADAPTIVE_DRAFTS))
-            elif key in ("model", "revision"):
-                value = check.text(name, fspath(value) if isinstance(value, PathLike) else value)
-            elif key == "draft_vocabulary":
-                value = check.number(name, value, 0.01, 1)
-            elif key == "hidden_after_norm":
-                value = check.flag(name, value)
-            else:
-                value = check.integer(name, value, 0 if key == "num_speculative_tokens" else 1, MAX_DRAFTS)
-            values[key] = value
-        shortest = values.setdefault(
-            "prompt_lookup_min", min(cls.prompt_lookup_min, values.get("prompt_lookup_max", MAX_DRAFTS))
-        )
-        if shortest > values.setdefault("prompt_lookup_max", max(cls.prompt_lookup_max, shortest)):
+            check.choice("the speculative_config key", key, keys)
+            if value is not None:
+                values[key] = _read_value(key, value)
+
+        # When only one end of the range of n-grams is given, the default of the other gives way to it.
+        if "prompt_lookup_min" not in values and "prompt_lookup_max" in values:
+            values["prompt_lookup_min"] = min(cls.prompt_lookup_min, values["prompt_lookup_max"])
+        elif "prompt_lookup_max" not in values and "prompt_lookup_min" in values:
+            values["prompt_lookup_max"] = max(cls.prompt_lookup_max, values["prompt_lookup_min"])
+
+        config = cls(**values)
+        if config.prompt_lookup_min > config.prompt_lookup_max:
             raise BraidError("speculative_config's prompt_lookup_min is more than its prompt_lookup_max")
-        if values.get("method") == "ngram" and "model" in values:
+        if config.method == "ngram" and config.model is not None:
             raise BraidError("speculative_config's method ngram takes no model")
-        if values.get("method") == "eagle3" and "model" not in values and values.get("num_speculative_tokens") != 0:
+        if config.method == "eagle3" and config.model is None and config.num_speculative_tokens != 0:
             raise BraidError("speculative_config's method eagle3 needs a model")
-        return cls(**values)
+        return config
+
+
+def _read_value(key: str, value: object) -> object:
+    """Returns the checked value of one key."""
+    name = f"speculative_config's {key}"
+    if key == "method":
+        if str(value).endswith("_mtp"):  # vLLM also has a name for each family's MTP
+            return "mtp"
+        return check.choice(name, value, tuple(_ADAPTIVE_DRAFTS))
+    if key in ("model", "revision"):
+        if isinstance(value, PathLike):
+            value = fspath(value)
+        return check.text(name, value)
+    if key == "draft_vocabulary":
+        return check.number(name, value, low=0.01, high=1)
+    if key == "hidden_after_norm":
+        return check.flag(name, value)
+    if key == "num_speculative_tokens":
+        return check.integer(name, value, low=0, high=MAX_DRAFTS)
+    return check.integer(name, value, low=1, high=MAX_DRAFTS)  # the length of an n-gram

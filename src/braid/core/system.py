@@ -1,4 +1,8 @@
-"""The cores and memory that this process may use, container limits included."""
+"""The cores and memory that this process may use, container limits included.
+
+A *CPU* is a hardware thread, as the kernel numbers them, and a *core* is a physical core with one or more of those.
+Functions take the `root` under which /proc and /sys are found, so that a test can describe another machine.
+"""
 
 import os
 import resource
@@ -6,106 +10,168 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+_KIB = 1024
+
 
 def _words(path: Path) -> list[str]:
+    """Returns the words of a file, or none if it cannot be read."""
     try:
         return path.read_text().split()
     except OSError:
         return []
 
 
-def _count(path: Path, key: str) -> int | None:
+def _number_after(path: Path, key: str) -> int | None:
+    """Returns the number that follows a word in a file, or None if the word is not there."""
     words = _words(path)
-    return int(words[words.index(key) + 1]) if key in words else None
+    if key not in words:
+        return None
+    return int(words[words.index(key) + 1])
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control groups and their ancestors, in either version of the hierarchy."""
+    """Yields the folders of this process's control groups and their ancestors, in either version of the hierarchy."""
     for line in _words(root / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controller in controllers.split(",") or not controllers:
-            inner = Path(group.lstrip("/"))
-            for each in (inner, *inner.parents):
-                yield root / "sys/fs/cgroup" / (controller if controllers else "") / each
+        # A line is "id:controllers:group". Version 2 has one hierarchy, and names no controllers.
+        _, _, rest = line.partition(":")
+        controllers, _, group = rest.partition(":")
+        if not controllers:
+            hierarchy = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            hierarchy = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        innermost = Path(group.lstrip("/"))
+        for folder in (innermost, *innermost.parents):
+            yield hierarchy / folder
 
 
 def _usable_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
-def _core_of(root: Path, cpu: int) -> str | int:
-    return "".join(_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu
-
-
-def _num_cores(root: Path, cpus: Iterable[int]) -> int:
-    return len({_core_of(root, cpu) for cpu in cpus})
+def _cores(root: Path, cpus: Iterable[int]) -> list[list[int]]:
+    """Groups CPUs by their core, keeping their order. A CPU of unknown topology counts as a core."""
+    cores: dict[str | int, list[int]] = {}
+    for cpu in cpus:
+        siblings = "".join(_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return list(cores.values())
 
 
 def numa_nodes(root: Path = Path("/")) -> dict[int, list[int]]:
-    """The usable processors of each node that has any."""
+    """Returns the usable CPUs of each NUMA node that has any."""
     nodes: dict[int, list[int]] = {}
     for cpu in sorted(_usable_cpus()):
         for link in (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*"):
-            nodes.setdefault(int(link.name.removeprefix("node")), []).append(cpu)
+            node = int(link.name.removeprefix("node"))
+            nodes.setdefault(node, []).append(cpu)
     return nodes
 
 
-class Placement(NamedTuple):
-    cpus: list[list[int]]  # where each thread may run
-    nodes: list[int]  # over which weights are spread
+class ThreadPlacement(NamedTuple):
+    """Where a backend's threads run and its weights lie. Empty lists leave both to the system."""
+
+    cpus: list[list[int]]  # for each thread, the CPUs that it may run on
+    nodes: list[int]  # the NUMA nodes over which weights are spread
 
 
-def place_threads(num_threads: int, root: Path = Path("/")) -> Placement:
-    """Threads that fit one node are left to the system. More are bound to the nodes in proportion to their cores, with
-    neighbours together, since they take over each other's work."""
+def place_threads(num_threads: int, root: Path = Path("/")) -> ThreadPlacement:
+    """Returns where to run this many threads.
+
+    Threads that fit one NUMA node are left to the system. More are bound to the nodes in proportion to their cores,
+    with neighbours together, since they take over each other's work.
+    """
     nodes = numa_nodes(root)
-    sizes = {node: _num_cores(root, cpus) for node, cpus in nodes.items()}
-    if len(nodes) < 2 or num_threads <= min(sizes.values()):
-        return Placement([], [])
-    cores = [node for node, size in sizes.items() for _ in range(size)]
-    return Placement([nodes[cores[thread * len(cores) // num_threads]] for thread in range(num_threads)], list(nodes))
+    num_cores = {node: len(_cores(root, cpus)) for node, cpus in nodes.items()}
+    if len(nodes) < 2 or num_threads <= min(num_cores.values()):
+        return ThreadPlacement(cpus=[], nodes=[])
+    node_of_core = [node for node, count in num_cores.items() for _ in range(count)]
+    cpus = []
+    for thread in range(num_threads):
+        core = thread * len(node_of_core) // num_threads
+        cpus.append(nodes[node_of_core[core]])
+    return ThreadPlacement(cpus=cpus, nodes=list(nodes))
+
+
+def _cpu_quota(group: Path) -> int | None:
+    """Returns the whole cores, at least one, that a control group's quota pays for, or None if it has no quota."""
+    words = _words(group / "cpu.max")
+    if not words:  # version 1
+        words = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+    if len(words) != 2 or not words[0].isdigit():  # no quota is written as "max" or -1
+        return None
+    quota, period = map(int, words)
+    return max(quota // period, 1)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores: a second thread on one core has no vector units of its own."""
-    cores = _num_cores(root, _usable_cpus())
+    """Returns the physical cores that affinity and quotas leave. A core's second CPU has no vector units of its own."""
+    num_cores = len(_cores(root, _usable_cpus()))
     for group in _cgroups(root, "cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0].isdigit():
-            cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
-    return cores
+        quota = _cpu_quota(group)
+        if quota is not None:
+            num_cores = min(num_cores, quota)
+    return num_cores
 
 
 def take_share(index: int, count: int, root: Path = Path("/")) -> int:
-    """The cores of one of several equal processes. It is bound to them, node by node, if each can have its own: the
-    system would put processes that wake each other on one core. Under a quota it is left where it is."""
-    cores: dict[str | int, list[int]] = {}
-    for cpu in [cpu for cpus in numa_nodes(root).values() for cpu in cpus] or sorted(_usable_cpus()):
-        cores.setdefault(_core_of(root, cpu), []).append(cpu)
-    share = (num_usable := usable_cores(root)) // count
-    if share and num_usable == len(cores) and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [cpu for core in list(cores.values())[index * share :][:share] for cpu in core])
+    """Returns the number of cores for process `index` of `count` equal ones, and binds the caller to them.
+
+    Cores are dealt out node by node. Left to itself, the system would put processes that wake each other on one core.
+    The process stays unbound under a quota, or if there are too few cores for each to have its own.
+    """
+    cpus = [cpu for node_cpus in numa_nodes(root).values() for cpu in node_cpus]
+    if not cpus:  # the system names no nodes
+        cpus = sorted(_usable_cpus())
+    cores = _cores(root, cpus)
+    num_usable = usable_cores(root)
+    share = num_usable // count
+    is_under_quota = num_usable != len(cores)
+    if share > 0 and not is_under_quota and hasattr(os, "sched_setaffinity"):
+        own_cores = cores[index * share : (index + 1) * share]
+        os.sched_setaffinity(0, [cpu for core in own_cores for cpu in core])
     return max(share, 1)
 
 
+def _memory_left(group: Path) -> int | None:
+    """Returns the bytes between a control group's anonymous memory and its limit, or None if it has no limit."""
+    # In each pair, the first name is that of version 2, and the second that of version 1.
+    limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+    if not limit or not limit[0].isdigit():
+        return None
+    stat = group / "memory.stat"
+    used = _number_after(stat, "anon") or _number_after(stat, "total_rss") or 0
+    return int(limit[0]) - used
+
+
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes. File pages that the kernel can drop count as available."""
-    kibibytes = _count(root / "proc/meminfo", "MemAvailable:")
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if kibibytes is None else kibibytes * 1024
+    """Returns the bytes that this process can still allocate. File pages that the kernel can drop are available."""
+    available_kib = _number_after(root / "proc/meminfo", "MemAvailable:")
+    if available_kib is None:  # without /proc, only the machine's total is known
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        available = available_kib * _KIB
+
     for group in _cgroups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            stat = group / "memory.stat"
-            available = min(available, int(limit[0]) - (_count(stat, "anon") or _count(stat, "total_rss") or 0))
+        left = _memory_left(group)
+        if left is not None:
+            available = min(available, left)
+
     data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
     if data_limit != resource.RLIM_INFINITY:
-        available = min(available, data_limit - 1024 * (_count(root / "proc/self/status", "VmData:") or 0))
+        data_kib = _number_after(root / "proc/self/status", "VmData:") or 0
+        available = min(available, data_limit - data_kib * _KIB)
     return max(available, 0)
 
 
 class Memory(NamedTuple):
+    """The memory that holds a rank's weights and cache: the host's, or a device's."""
+
     name: str  # on one host, ranks with the same name share it
-    available: int
+    available: int  # bytes
     is_device: bool = False
 
 
@@ -114,8 +180,9 @@ def host_memory() -> Memory:
 
 
 def format_bytes(size: float) -> str:
+    """Returns a size in binary units, such as "22.5 KiB"."""
     for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
+        if size < _KIB:
             return f"{size:.4g} {unit}"
-        size /= 1024
+        size /= _KIB
     return f"{size:.1f} GiB"

@@ -1,4 +1,8 @@
-"""Checks for values that come from users and files. Each returns the value as a plain Python type."""
+"""Checks for values that come from users and files.
+
+Each takes the name to use in its error message and the value, and returns the value as a plain Python type. Bounds are
+inclusive. True and False are integers to Python, but not to these checks.
+"""
 
 import math
 import reprlib
@@ -9,34 +13,45 @@ from braid.errors import BraidError
 _FLOAT32_MAX = 3.4e38
 
 
-def _refuse(name: str, value: object, kind: str, low: float = -math.inf, high: float = math.inf) -> BraidError:
-    bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
-    return BraidError(f"{name} must be {kind}{bounds}, not {reprlib.repr(value)}")
+def _refusal(name: str, value: object, expected: str) -> BraidError:
+    return BraidError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def _with_bounds(kind: str, low: float, high: float) -> str:
+    """Returns words for a kind of number within bounds, such as "an integer of at least 1"."""
+    if high < math.inf:
+        return f"{kind} from {low} to {high}"
+    if low > -math.inf:
+        return f"{kind} of at least {low}"
+    return kind
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise _refuse(name, value, "an integer", low, high)
-    return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    raise _refusal(name, value, _with_bounds("an integer", low, high))
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    """Checks for a number that is finite even as a float32, which is what the kernels get."""
+    # NaN fails the comparison too.
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < _FLOAT32_MAX:  # type: ignore[operator]
-        raise _refuse(name, value, "a finite number", low, high)
+        raise _refusal(name, value, _with_bounds("a finite number", low, high))
     if not low <= float(value) <= high:
-        raise _refuse(name, value, "a number", low, high)
+        raise _refusal(name, value, _with_bounds("a number", low, high))
     return float(value)
 
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise _refuse(name, value, "true or false")
+        raise _refusal(name, value, "true or false")
     return value
 
 
 def text(name: str, value: object) -> str:
+    """Checks for a string that can be encoded as UTF-8."""
     if not isinstance(value, str):
-        raise _refuse(name, value, "a string")
+        raise _refusal(name, value, "a string")
     try:
         value.encode()
     except UnicodeEncodeError as error:
