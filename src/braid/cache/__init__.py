@@ -3,5 +3,6 @@
 from braid.cache.footprint import Footprint, pages_for
 from braid.cache.lease import Lease
 from braid.cache.manager import CacheManager
+from braid.cache.pool import NO_UNIT
 
-__all__ = ["CacheManager", "Footprint", "Lease", "pages_for"]
+__all__ = ["NO_UNIT", "CacheManager", "Footprint", "Lease", "pages_for"]

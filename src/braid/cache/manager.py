@@ -5,188 +5,292 @@ from collections.abc import Iterable, Set
 
 from braid.cache.footprint import Footprint, pages_for
 from braid.cache.lease import Lease
-from braid.cache.pool import Pools
-from braid.cache.snapshots import plan_checkpoints
-from braid.cache.tree import Checkpoint, Node, PrefixTree, page_key
+from braid.cache.pool import NO_UNIT, Pools
+from braid.cache.snapshots import plan_snapshots
+from braid.cache.tree import Node, PrefixTree, Snapshot, page_key
+from braid.core.arithmetic import round_down
 from braid.core.batch import PAGE_TOKENS, Unit
 
-_MINOR_SHARE = 0.25  # of the budget
-_NUM_TRAILING = 2  # the next turn may spell the last tokens of a reply differently
+_MINOR_SNAPSHOT_SHARE = 0.25  # of the budget, at most
+_NUM_TRAILING_SNAPSHOTS = 2  # the next turn may spell the last tokens of a reply differently
 
 
 class CacheManager:
+    """Decides which pages, window pages and slots each sequence gets, and which of them stay cached afterwards.
+
+    All three kinds of unit share one budget of bytes. A running sequence has a `Lease`, which lists its units. With
+    prefix caching, each page that it fills goes into the prefix tree, where later sequences find it by its key ids.
+    What no lease holds stays in the tree until its room is needed.
+
+    Pages alone let a model with only full attention resume at the end of any page. A hybrid model also needs its window
+    pages and recurrent state of that position, so it can resume only where a `Snapshot` of them was left.
+
+    The manager only counts. It tells the backend what to read and write through the numbers in the leases, and which
+    memory to free through `pools.discards`.
+    """
+
     def __init__(self, footprint: Footprint, budget: int, prefix_caching: bool) -> None:
-        self.footprint, self.budget, self.prefix_caching = footprint, budget, prefix_caching
-        self.takes_checkpoints = prefix_caching and footprint.is_hybrid
-        checkpoint_bytes = footprint.slot_bytes + pages_for(footprint.window) * footprint.window_page_bytes
-        self._max_minor = int(budget * _MINOR_SHARE) // max(checkpoint_bytes, 1)
-        self.clear()
+        self.footprint = footprint
+        self.budget = budget
+        self.prefix_caching = prefix_caching
+        self.takes_snapshots = prefix_caching and footprint.is_hybrid
+        snapshot_bytes = footprint.bytes_of(num_window_pages=pages_for(footprint.window), num_slots=1)
+        self._max_minor_snapshots = int(budget * _MINOR_SNAPSHOT_SHARE) // max(snapshot_bytes, 1)
+        self.pools = Pools(footprint.unit_bytes, budget)
+        self._tree = PrefixTree(self.pools, self._max_minor_snapshots)
+        self.leases: set[Lease] = set()
 
     def clear(self) -> None:
         """Forgets everything, leases included."""
         self.pools = Pools(self.footprint.unit_bytes, self.budget)
-        self._tree = PrefixTree(self.pools, self._max_minor)
-        self.leases: set[Lease] = set()
+        self._tree = PrefixTree(self.pools, self._max_minor_snapshots)
+        self.leases = set()
 
     def evict_all(self) -> None:
-        """Forgets whatever no running sequence holds."""
+        """Evicts whatever no running sequence holds."""
         self._tree.make_room(self.budget)
 
     @property
     def held_bytes(self) -> int:
-        """What running sequences hold. The rest of the cache gives way to them."""
-        pages, window_pages, slots = self._tree.num_held, 0, 0
+        """The bytes that running sequences hold. The rest of the cache gives way to them."""
+        num_pages = self._tree.num_held
+        num_window_pages = 0
+        num_slots = 0
         for lease in self.leases:
-            pages += len(lease.pages) - len(lease.path)
-            window_pages += len(lease.window_pages) - lease.first_window_page
-            slots += len({lease.slot, *lease.saves.values()} - {-1})
-        return self._bytes(pages, window_pages, slots)
+            num_pages += len(lease.pages) - len(lease.path)
+            num_window_pages += len(lease.window_pages) - lease.first_window_page
+            num_slots += len(lease.slots)
+        return self.footprint.bytes_of(num_pages=num_pages, num_window_pages=num_window_pages, num_slots=num_slots)
 
-    def _bytes(self, pages: int, window_pages: int, slots: int) -> int:
-        footprint = self.footprint
-        return pages * footprint.page_bytes + window_pages * footprint.window_page_bytes + slots * footprint.slot_bytes
+    def num_reusable(self, key_ids: list[int], limit: int, salt: str) -> int:
+        """Returns how many of the first `limit` tokens a sequence could take from the cache."""
+        return len(self._resumable(self._tree.match(key_ids, limit, salt))) * PAGE_TOKENS
 
     def _resumable(self, path: list[Node]) -> list[Node]:
+        """Returns the longest part of a path after which the model can resume."""
+        if not self.footprint.is_hybrid:
+            return path
         depth = len(path)
-        while self.footprint.is_hybrid and depth and not path[depth - 1].checkpoint:
+        while depth > 0 and path[depth - 1].snapshot is None:
             depth -= 1
         return path[:depth]
 
-    def num_reusable(self, token_ids: list[int], limit: int, salt: str) -> int:
-        return len(self._resumable(self._tree.match(token_ids, limit, salt))) * PAGE_TOKENS
+    def admit(self, key_ids: list[int], *, limit: int, chunk: int, turn_ends: Set[int], salt: str) -> Lease | None:
+        """Returns a lease for a sequence, or None if it does not fit beside the running ones.
 
-    def admit(self, token_ids: list[int], limit: int, chunk: int, turn_ends: Set[int], salt: str) -> Lease | None:
-        """Room for these tokens, in steps of `chunk`, with the cached state of at most the first `limit`."""
-        matched = self._tree.match(token_ids, limit, salt)
+        The lease starts with the cached state of at most the first `limit` tokens, and has pages for all the others.
+        They will be computed in steps of up to `chunk` tokens. The tokens in `turn_ends` close a message.
+        """
+        matched = self._tree.match(key_ids, limit, salt)
         path = self._resumable(matched)
-        num_cached, checkpoint = len(path) * PAGE_TOKENS, path[-1].checkpoint if path else None
-        needed = self.footprint.sequence_bytes(
-            len(token_ids), min(chunk, len(token_ids) - num_cached), 2 if path else 1
-        )
-        needed -= self._bytes(sum(node.num_holders > 0 for node in path), 0, 0)
-        if self.held_bytes + needed > self.budget:
+        if not self._fits(len(key_ids), path, chunk):
             return None
-        self._tree.hold(path)
+
+        num_cached = len(path) * PAGE_TOKENS
         lease = Lease(
-            path, [node.page for node in path], num_cached, salt, num_saved=num_cached, decode_start=len(token_ids)
+            num_committed=num_cached,
+            salt=salt,
+            path=path,
+            pages=[node.page for node in path],
+            num_in_slot=num_cached,
+            decode_start=len(key_ids),
         )
+        self._tree.hold(path)
         self.leases.add(lease)
-        if checkpoint:
-            self._resume(lease, checkpoint)
-        if self.takes_checkpoints:
-            lease.wanted = plan_checkpoints(token_ids, num_cached, len(matched) * PAGE_TOKENS, turn_ends)
-        num_missing = pages_for(len(token_ids)) - len(path)
-        self._tree.make_room(self._bytes(num_missing, 0, 0))
-        lease.pages += self._take(Unit.PAGE, num_missing)
+        if path and path[-1].snapshot:
+            self._resume(lease, path[-1].snapshot)
+        if self.takes_snapshots:
+            lease.planned_snapshots = plan_snapshots(
+                key_ids, num_cached=num_cached, num_matched=len(matched) * PAGE_TOKENS, turn_ends=turn_ends
+            )
+        num_missing = pages_for(len(key_ids)) - len(path)
+        self._tree.make_room(self.footprint.bytes_of(num_pages=num_missing))
+        lease.pages += self._allocate(Unit.PAGE, num_missing)
         return lease
 
-    def _resume(self, lease: Lease, checkpoint: Checkpoint) -> None:
-        self._tree.use(checkpoint)
-        self.pools.share(Unit.WINDOW_PAGE, checkpoint.window_pages)
-        self.pools.share(Unit.SLOT, [checkpoint.slot])
-        lease.slot = checkpoint.slot
+    def _fits(self, num_tokens: int, path: list[Node], chunk: int) -> bool:
+        """Returns whether a sequence that resumes after this path can reach `num_tokens` beside the running ones."""
+        num_uncached = num_tokens - len(path) * PAGE_TOKENS
+        num_slots = 2 if path else 1  # a sequence that resumes reads its snapshot's slot, and writes another
+        sequence_bytes = self.footprint.sequence_bytes(num_tokens, min(chunk, num_uncached), num_slots)
+        num_held_already = sum(node.num_holders > 0 for node in path)
+        added_bytes = sequence_bytes - self.footprint.bytes_of(num_pages=num_held_already)
+        return self.held_bytes + added_bytes <= self.budget
+
+    def _resume(self, lease: Lease, snapshot: Snapshot) -> None:
+        """Gives a new lease the window pages and the slot of the snapshot at the end of its path."""
+        self._tree.touch_snapshot(snapshot)
+        self.pools.share(Unit.WINDOW_PAGE, snapshot.window_pages)
+        self.pools.share(Unit.SLOT, [snapshot.slot])
+        lease.slot = snapshot.slot
         if self.footprint.window:
-            lease.first_window_page = len(lease.path) - len(checkpoint.window_pages)
-            lease.window_pages = [-1] * lease.first_window_page + checkpoint.window_pages
-        for other in self.leases:  # it has proved its worth, so the reply that left it may no longer drop it
-            other.trailing = [each for each in other.trailing if each is not checkpoint]
+            lease.first_window_page = len(lease.path) - len(snapshot.window_pages)
+            lease.window_pages = [NO_UNIT] * lease.first_window_page + snapshot.window_pages
+        # The snapshot has proved its worth, so the reply that left it must not drop it as it moves on.
+        for other in self.leases:
+            if snapshot in other.trailing_snapshots:
+                other.trailing_snapshots.remove(snapshot)
 
-    def _take(self, kind: Unit, count: int) -> list[int]:
-        return [self.pools.take(kind) for _ in range(count)]
+    def _allocate(self, kind: Unit, count: int) -> list[int]:
+        return [self.pools.allocate(kind) for _ in range(count)]
 
-    def prepare(self, lease: Lease, num_sure: int, num_drafts: int = 0) -> bool:
-        """Makes room for a step up to `num_sure` tokens, and for its drafts. False if even eviction cannot."""
-        footprint, stop, lease.num_sure = self.footprint, num_sure + num_drafts, num_sure
-        num_pages = max(pages_for(stop) - len(lease.pages), 0)
-        num_window_pages = max(pages_for(stop) - len(lease.window_pages), 0) if footprint.window else 0
-        needs_slot = bool(footprint.slot_bytes) and (lease.slot < 0 or self.pools.is_shared(Unit.SLOT, lease.slot))
-        if num_pages or num_window_pages or needs_slot:
-            if not self._tree.make_room(self._bytes(num_pages, num_window_pages, needs_slot)):
+    def prepare(self, lease: Lease, num_known: int, num_drafts: int = 0) -> bool:
+        """Gives a lease the units for a step that ends after `num_known` tokens and then `num_drafts` drafts.
+
+        Returns False, and gives it nothing, if even eviction cannot make the room.
+        """
+        footprint = self.footprint
+        lease.num_known = num_known
+        stop = num_known + num_drafts
+        table_length = pages_for(stop)
+        num_pages = max(table_length - len(lease.pages), 0)
+        num_window_pages = 0
+        if footprint.window:
+            num_window_pages = max(table_length - len(lease.window_pages), 0)
+        num_slots = 0
+        if footprint.slot_bytes and (lease.slot == NO_UNIT or self.pools.is_shared(Unit.SLOT, lease.slot)):
+            num_slots = 1
+
+        if num_pages or num_window_pages or num_slots:
+            num_bytes = footprint.bytes_of(num_pages=num_pages, num_window_pages=num_window_pages, num_slots=num_slots)
+            if not self._tree.make_room(num_bytes):
                 return False
-            lease.pages += self._take(Unit.PAGE, num_pages)
-            lease.window_pages += self._take(Unit.WINDOW_PAGE, num_window_pages)
+            lease.pages += self._allocate(Unit.PAGE, num_pages)
+            lease.window_pages += self._allocate(Unit.WINDOW_PAGE, num_window_pages)
         if footprint.slot_bytes:
-            lease.saves = {num_sure: self.pools.take(Unit.SLOT) if needs_slot else lease.slot}
-            passed = [
-                position
-                for position in _page_ends(lease.num_committed, stop)
-                if position != num_sure and self._wants(lease, position)
-            ]
-            for position in sorted(
-                passed, key=lambda position: (lease.wanted.get(position, True), position), reverse=True
-            ):
-                # Checkpoints are optional, so they leave the other sequences room to take their step.
-                reserved = (len(self.leases) - 1) * self._bytes(1, 1, 1)
-                if self.held_bytes + reserved + footprint.slot_bytes <= self.budget:
-                    self._tree.make_room(footprint.slot_bytes)
-                    lease.saves[position] = self.pools.take(Unit.SLOT)
+            slot = self.pools.allocate(Unit.SLOT) if num_slots else lease.slot
+            lease.save_slots = {num_known: slot}
+            self._add_snapshot_slots(lease, stop)
         return True
 
-    def _wants(self, lease: Lease, position: int) -> bool:
-        return self.takes_checkpoints and (position in lease.wanted or position >= lease.decode_start)
+    def _add_snapshot_slots(self, lease: Lease, stop: int) -> None:
+        """Adds a slot for each snapshot that a step up to `stop` passes, as far as there is room."""
+        positions = [
+            position
+            for position in _page_ends(lease.num_committed, stop)
+            if position not in lease.save_slots and self._wants_snapshot(lease, position)
+        ]
+        if not positions:
+            return
+        # Major snapshots get their slots before minor ones, and later ones before earlier ones.
+        positions.sort(key=lambda position: (_is_major(lease, position), position), reverse=True)
+        # Snapshots are optional, so they leave each other sequence room to take its step.
+        step_bytes = self.footprint.bytes_of(num_pages=1, num_window_pages=1, num_slots=1)
+        reserved_bytes = (len(self.leases) - 1) * step_bytes
+        slot_bytes = self.footprint.slot_bytes
+        for position in positions:
+            if self.held_bytes + reserved_bytes + slot_bytes <= self.budget:
+                self._tree.make_room(slot_bytes)
+                lease.save_slots[position] = self.pools.allocate(Unit.SLOT)
 
-    def commit(self, lease: Lease, token_ids: list[int], num_tokens: int) -> None:
-        """Notes that the state of the first `num_tokens` is computed, and shares what this has completed.
-        Drafts after them are forgotten."""
-        for position in _page_ends(lease.num_committed, num_tokens) if self.prefix_caching else ():
-            index = len(lease.path)
-            lease.pages[index] = self._tree.extend(
-                lease.path, page_key(token_ids, index, lease.salt), lease.pages[index]
-            ).page
-            if self._wants(lease, position) and (position in lease.saves or not self.footprint.slot_bytes):
-                self._leave_checkpoint(lease, position)
+    def _wants_snapshot(self, lease: Lease, position: int) -> bool:
+        return self.takes_snapshots and (position in lease.planned_snapshots or position >= lease.decode_start)
+
+    def commit(self, lease: Lease, key_ids: list[int], num_tokens: int) -> None:
+        """Ends a prepared step, which has computed the state of the first `num_tokens` for good.
+
+        Pages that the step has filled are shared, and units that the next step will not read are let go. Drafts after
+        these tokens are forgotten.
+        """
+        if self.prefix_caching:
+            for position in _page_ends(lease.num_committed, num_tokens):
+                self._share_page(lease, key_ids, position)
         lease.num_committed = num_tokens
         if self.footprint.slot_bytes:
-            slot, lease.num_saved = lease.saves[lease.num_sure], lease.num_sure
-            self.pools.give(Unit.SLOT, {lease.slot, *lease.saves.values()} - {slot})
-            lease.slot, lease.saves = slot, {}
+            self._keep_latest_slot(lease)
         if self.footprint.window:
-            behind = range(lease.first_window_page, self.footprint.first_window_page(num_tokens))
-            self.pools.give(Unit.WINDOW_PAGE, lease.window_pages[behind.start : behind.stop])
-            lease.window_pages[behind.start : behind.stop] = [-1] * len(behind)
-            lease.first_window_page = behind.stop
+            self._slide_window(lease)
 
-    def _leave_checkpoint(self, lease: Lease, position: int) -> None:
-        """At the end of the path."""
-        if (node := lease.path[-1]).checkpoint:
-            return self._tree.use(node.checkpoint)
+    def _share_page(self, lease: Lease, key_ids: list[int], position: int) -> None:
+        """Puts the page that ends at this position into the tree, with a snapshot if one is due."""
+        index = len(lease.path)
+        node = self._tree.extend(lease.path, page_key(key_ids, index, lease.salt), lease.pages[index])
+        lease.pages[index] = node.page
+        has_state = position in lease.save_slots or not self.footprint.slot_bytes
+        if has_state and self._wants_snapshot(lease, position):
+            self._leave_snapshot(lease, position)
+
+    def _leave_snapshot(self, lease: Lease, position: int) -> None:
+        """Leaves a snapshot at the end of the lease's path, which is at this position."""
+        node = lease.path[-1]
+        if node.snapshot:
+            self._tree.touch_snapshot(node.snapshot)
+            return
         window_pages = lease.window_pages[self.footprint.first_window_page(position) : len(lease.path)]
-        checkpoint = Checkpoint(node, window_pages, lease.saves.get(position, -1))
-        self._tree.add_checkpoint(checkpoint, lease.wanted.get(position, True))
-        if position not in lease.wanted:
-            lease.trailing.append(checkpoint)
-            if len(lease.trailing) > _NUM_TRAILING:
-                self._tree.drop(lease.trailing.pop(0))
+        snapshot = Snapshot(node, window_pages, lease.save_slots.get(position, NO_UNIT))
+        self._tree.add_snapshot(snapshot, is_major=_is_major(lease, position))
+        if position not in lease.planned_snapshots:
+            lease.trailing_snapshots.append(snapshot)
+            if len(lease.trailing_snapshots) > _NUM_TRAILING_SNAPSHOTS:
+                self._tree.drop_snapshot(lease.trailing_snapshots.pop(0))
+
+    def _keep_latest_slot(self, lease: Lease) -> None:
+        """Keeps the slot with the state after the step's known tokens, and lets go of the lease's other slots."""
+        latest = lease.save_slots[lease.num_known]
+        self.pools.release(Unit.SLOT, {lease.slot, *lease.save_slots.values()} - {latest})
+        lease.slot = latest
+        lease.num_in_slot = lease.num_known
+        lease.save_slots = {}
+
+    def _slide_window(self, lease: Lease) -> None:
+        """Lets go of the window pages that no later token sees."""
+        start = lease.first_window_page
+        stop = self.footprint.first_window_page(lease.num_committed)
+        if start < stop:
+            self.pools.release(Unit.WINDOW_PAGE, lease.window_pages[start:stop])
+            lease.window_pages[start:stop] = [NO_UNIT] * (stop - start)
+            lease.first_window_page = stop
 
     def release(self, lease: Lease) -> None:
+        """Ends a lease. Its path and its snapshots stay cached until they are evicted."""
         self.leases.remove(lease)
         self._tree.release(lease.path)
         for kind, units in _own_units(lease):
-            self.pools.give(kind, units)
+            self.pools.release(kind, units)
 
     def check(self) -> None:
-        """Asserts that every count of holders is right, so that nothing has leaked or is freed while in use."""
+        """Asserts that every count of references is right, so that nothing has leaked or is freed while in use."""
         nodes = list(self._tree)
-        checkpoints = [node.checkpoint for node in nodes if node.checkpoint]
-        holdings = [(Unit.PAGE, [node.page for node in nodes]), (Unit.SLOT, [each.slot for each in checkpoints])]
-        holdings += [(Unit.WINDOW_PAGE, each.window_pages) for each in checkpoints]
-        holdings += [(kind, list(units)) for lease in self.leases for kind, units in _own_units(lease)]
-        counts = Counter((kind, unit) for kind, units in holdings for unit in units if unit >= 0)
-        assert counts == {(kind, unit): count for kind in Unit for unit, count in self.pools.counts(kind).items()}
-        assert self.pools.used_bytes == self._bytes(*(len(self.pools.counts(kind)) for kind in Unit)) <= self.budget
+        snapshots = [node.snapshot for node in nodes if node.snapshot]
+
+        references: dict[Unit, Counter[int]] = {kind: Counter() for kind in Unit}
+        references[Unit.PAGE].update(node.page for node in nodes)
+        for snapshot in snapshots:
+            references[Unit.WINDOW_PAGE].update(snapshot.window_pages)
+            references[Unit.SLOT].update([snapshot.slot])
+        for lease in self.leases:
+            for kind, units in _own_units(lease):
+                references[kind].update(units)
+
+        used_bytes = 0
+        for kind, counts in references.items():
+            del counts[NO_UNIT]
+            assert counts == self.pools.reference_counts(kind)
+            used_bytes += len(counts) * self.footprint.unit_bytes[kind]
+        assert self.pools.used_bytes == used_bytes
+        assert used_bytes <= self.budget
+
         holders = Counter(node for lease in self.leases for node in lease.path)
-        assert all(node.num_holders == holders[node] for node in nodes) and self._tree.num_held == len(holders)
-        assert set(self._tree.evictable) == {*nodes, *checkpoints} - set(holders)
+        assert all(node.num_holders == holders[node] for node in nodes)
+        assert self._tree.num_held == len(holders)
+        assert set(self._tree.evictable) == {*nodes, *snapshots} - set(holders)
 
 
 def _page_ends(start: int, stop: int) -> range:
-    """Those after `start`, up to and including `stop`."""
-    return range(start // PAGE_TOKENS * PAGE_TOKENS + PAGE_TOKENS, stop + 1, PAGE_TOKENS)
+    """Returns the positions at which a page ends, after `start` and up to and including `stop`."""
+    return range(round_down(start, PAGE_TOKENS) + PAGE_TOKENS, stop + 1, PAGE_TOKENS)
+
+
+def _is_major(lease: Lease, position: int) -> bool:
+    """Returns whether a snapshot at this position is major, as every trailing snapshot is."""
+    return lease.planned_snapshots.get(position, True)
 
 
 def _own_units(lease: Lease) -> list[tuple[Unit, Iterable[int]]]:
+    """Returns the units that a lease has a reference to. The pages of its path belong to the tree instead."""
     return [
+        # Freed units are reused last first, so the reverse order hands these pages out in their present order.
         (Unit.PAGE, reversed(lease.pages[len(lease.path) :])),
         (Unit.WINDOW_PAGE, lease.window_pages[lease.first_window_page :]),
-        (Unit.SLOT, {lease.slot, *lease.saves.values()}),
+        (Unit.SLOT, lease.slots),
     ]

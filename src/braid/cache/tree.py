@@ -1,124 +1,159 @@
-"""The prefix tree: a node for each full page, reached by the tokens of all the pages before it."""
+"""The prefix tree: a node for each full page, reached by the keys of all the pages before it.
+
+The tree is keyed by *key ids*, one for each position. A key id is the token's id, or a negative number that stands for
+the content of a position that is not a token.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from braid.cache.pool import Pools
+from braid.cache.pool import NO_UNIT, Pools
 from braid.core.batch import PAGE_TOKENS, Unit
 
-Key = tuple[int | str, ...]
+PageKey = tuple[int | str, ...]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One full page of the tree. It owns a reference to the page."""
+
     parent: "Node | None"
-    key: Key
+    key: PageKey
     page: int
-    num_holders: int = 0
-    children: dict[Key, "Node"] = field(default_factory=dict)
-    checkpoint: "Checkpoint | None" = None
+    num_holders: int = 0  # running sequences whose path it is on
+    children: dict[PageKey, "Node"] = field(default_factory=dict)
+    snapshot: "Snapshot | None" = None
 
 
 @dataclass(eq=False, slots=True)
-class Checkpoint:
+class Snapshot:
     """What a hybrid model needs, besides the pages of the path, to go on from the end of a node."""
 
     node: Node
-    window_pages: list[int]  # the last ones up to the node's
-    slot: int
+    window_pages: list[int]  # those that the next token sees, which end with the node's
+    slot: int  # NO_UNIT for a model without recurrent state
 
 
-def page_key(token_ids: list[int], index: int, salt: str) -> Key:
-    """A salt is part of the first page's key, so that only requests with the same one share anything."""
-    tokens = token_ids[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-    return tuple(tokens) if index else (salt, *tokens)
+def page_key(key_ids: list[int], index: int, salt: str) -> PageKey:
+    """Returns the key of a sequence's page number `index`.
+
+    The salt is part of the first page's key, so that only requests with the same salt share anything.
+    """
+    ids = key_ids[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+    if index == 0:
+        return (salt, *ids)
+    return tuple(ids)
 
 
 class PrefixTree:
-    """Checkpoints, and nodes that no sequence holds, are evicted in the order of their last use. A sequence holds its
-    whole path and lets go of it from the far end, so the node that is due is always a leaf."""
+    """Finds the cached pages and snapshots of a prefix, and evicts those that were used longest ago.
 
-    def __init__(self, pools: Pools, max_minor: int) -> None:
-        self._pools, self._max_minor = pools, max_minor
-        self._root = Node(None, (), -1)
-        self.evictable: OrderedDict[Node | Checkpoint, None] = OrderedDict()
-        self._minor: OrderedDict[Checkpoint, None] = OrderedDict()  # capped, so that they cannot flush the rest
-        self.num_held = 0
+    Any snapshot may be evicted, and any node that no sequence holds. A sequence holds its whole path and lets go of it
+    from the far end, so the oldest of those nodes is always a leaf.
+    """
 
-    def match(self, token_ids: list[int], limit: int, salt: str) -> list[Node]:
-        """The longest path within the first `limit` tokens."""
-        path, node = [], self._root
+    def __init__(self, pools: Pools, max_minor_snapshots: int) -> None:
+        self.evictable: OrderedDict[Node | Snapshot, None] = OrderedDict()  # least recently used first
+        self.num_held = 0  # nodes that have a holder
+        self._pools = pools
+        self._root = Node(parent=None, key=(), page=NO_UNIT)
+        # Minor snapshots are capped, so that they cannot flush the rest. One that is used becomes a major one.
+        self._minor_snapshots: OrderedDict[Snapshot, None] = OrderedDict()
+        self._max_minor_snapshots = max_minor_snapshots
+
+    def match(self, key_ids: list[int], limit: int, salt: str) -> list[Node]:
+        """Returns the longest path that matches within the first `limit` positions."""
+        path = []
+        node = self._root
         for index in range(limit // PAGE_TOKENS):
-            if (child := node.children.get(page_key(token_ids, index, salt))) is None:
+            child = node.children.get(page_key(key_ids, index, salt))
+            if child is None:
                 break
-            path.append(node := child)
+            path.append(child)
+            node = child
         return path
 
-    def extend(self, path: list[Node], key: Key, page: int) -> Node:
-        """Holds the next node of the path, and takes over the page. A node that is there already keeps its own."""
+    def extend(self, path: list[Node], key: PageKey, page: int) -> Node:
+        """Appends the node with this key to a held path, and returns it. The tree takes over the caller's page.
+
+        A node that is in the tree already keeps its own page, and the caller's is freed.
+        """
         parent = path[-1] if path else self._root
         node = parent.children.setdefault(key, Node(parent, key, page))
         if node.page != page:
-            self._pools.give(Unit.PAGE, [page])
+            self._pools.release(Unit.PAGE, [page])
         self.hold([node])
         path.append(node)
         return node
 
     def hold(self, path: list[Node]) -> None:
+        """Keeps these nodes from eviction until they are released."""
         for node in path:
-            self.num_held += not node.num_holders
+            if node.num_holders == 0:
+                self.num_held += 1
+                self.evictable.pop(node, None)
             node.num_holders += 1
-            self.evictable.pop(node, None)
 
     def release(self, path: list[Node]) -> None:
+        """Lets go of a path, from its far end."""
         for node in reversed(path):
             node.num_holders -= 1
-            if not node.num_holders:
+            if node.num_holders == 0:
                 self.num_held -= 1
                 self.evictable[node] = None
 
-    def add_checkpoint(self, checkpoint: Checkpoint, is_major: bool) -> None:
-        """Shares its units with their present holder."""
-        self._pools.share(Unit.WINDOW_PAGE, checkpoint.window_pages)
-        self._pools.share(Unit.SLOT, [checkpoint.slot])
-        checkpoint.node.checkpoint = checkpoint
-        self.evictable[checkpoint] = None
+    def add_snapshot(self, snapshot: Snapshot, *, is_major: bool) -> None:
+        """Attaches a snapshot to its node. It shares its units with the sequence that has them."""
+        self._pools.share(Unit.WINDOW_PAGE, snapshot.window_pages)
+        self._pools.share(Unit.SLOT, [snapshot.slot])
+        snapshot.node.snapshot = snapshot
+        self.evictable[snapshot] = None
         if not is_major:
-            self._minor[checkpoint] = None
-            if len(self._minor) > self._max_minor:
-                self.drop(next(iter(self._minor)))
+            self._minor_snapshots[snapshot] = None
+            if len(self._minor_snapshots) > self._max_minor_snapshots:
+                self.drop_snapshot(next(iter(self._minor_snapshots)))
 
-    def use(self, checkpoint: Checkpoint) -> None:
-        self.evictable.move_to_end(checkpoint)
-        self._minor.pop(checkpoint, None)
+    def touch_snapshot(self, snapshot: Snapshot) -> None:
+        """Makes a snapshot the most recently used, and a major one."""
+        self.evictable.move_to_end(snapshot)
+        self._minor_snapshots.pop(snapshot, None)
 
-    def drop(self, checkpoint: Checkpoint) -> None:
-        """Does nothing to one that is gone already."""
-        if checkpoint.node.checkpoint is checkpoint:
-            checkpoint.node.checkpoint = None
-            del self.evictable[checkpoint]
-            self._minor.pop(checkpoint, None)
-            self._pools.give(Unit.WINDOW_PAGE, checkpoint.window_pages)
-            self._pools.give(Unit.SLOT, [checkpoint.slot])
+    def drop_snapshot(self, snapshot: Snapshot) -> None:
+        """Evicts a snapshot, unless it is gone already."""
+        if snapshot.node.snapshot is not snapshot:
+            return
+        snapshot.node.snapshot = None
+        del self.evictable[snapshot]
+        self._minor_snapshots.pop(snapshot, None)
+        self._pools.release(Unit.WINDOW_PAGE, snapshot.window_pages)
+        self._pools.release(Unit.SLOT, [snapshot.slot])
 
     def make_room(self, num_bytes: int) -> bool:
+        """Evicts until this many bytes of the budget are free. Returns False if evicting everything is not enough."""
         while self._pools.used_bytes + num_bytes > self._pools.budget:
             if not self.evictable:
                 return False
-            due = next(iter(self.evictable))
-            if isinstance(due, Checkpoint):
-                self.drop(due)
+            oldest = next(iter(self.evictable))
+            if isinstance(oldest, Snapshot):
+                self.drop_snapshot(oldest)
             else:
-                assert due.parent is not None and not due.children
-                if due.checkpoint:
-                    self.drop(due.checkpoint)
-                del due.parent.children[due.key], self.evictable[due]
-                self._pools.give(Unit.PAGE, [due.page])
+                self._drop_leaf(oldest)
         return True
 
+    def _drop_leaf(self, node: Node) -> None:
+        assert node.parent is not None
+        assert not node.children
+        if node.snapshot:
+            self.drop_snapshot(node.snapshot)
+        del node.parent.children[node.key]
+        del self.evictable[node]
+        self._pools.release(Unit.PAGE, [node.page])
+
     def __iter__(self) -> Iterator[Node]:
+        """Yields every node but the root."""
         stack = list(self._root.children.values())
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
+            yield node
             stack.extend(node.children.values())

@@ -1,9 +1,9 @@
-"""The step: schedule, draft, execute, commit."""
+"""The engine's step: schedule, draft, execute, accept, commit."""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from braid.cache import CacheManager
 from braid.core.draw import Sample
@@ -15,15 +15,31 @@ from braid.engine.scheduler import Limits, Scheduler
 from braid.engine.sequence import Sequence
 
 
-class _Flight(NamedTuple):
-    """A batch that is under way."""
+@dataclass(slots=True)
+class _PendingBatch:
+    """A batch that has been submitted, and whose samples have not been read."""
 
     chunks: list[Chunk]
-    began: float
-    result: Callable[[], list[Sample]]
+    start_time: float  # by `time.perf_counter`, before drafting
+    get_samples: Callable[[], list[Sample]]
 
 
 class Engine:
+    """Advances many sequences together, by continuous batching.
+
+    Prefill, decoding and the verification of drafts are all the same step, with different numbers of rows:
+
+    1. The scheduler chooses a chunk of each sequence that is to run, and has the cache make room for it.
+    2. The drafter may append guessed tokens to the chunks.
+    3. The executor runs the model on all the chunks as one batch, and draws a token from each row of logits.
+    4. Each sequence accepts its samples, up to and including the first that differs from its draft.
+    5. The cache commits the state of the known tokens and accepted drafts, and sequences that have ended leave.
+
+    With pipeline parallelism, `limits.num_batches` batches are in flight at once, and a step completes the oldest.
+    An engine that is `in_lockstep` with other replicas runs a batch in every step, if only an empty one, since their
+    ranks wait for each other.
+    """
+
     def __init__(
         self,
         executor: Executor,
@@ -33,14 +49,20 @@ class Engine:
         draft_length: DraftLength | None = None,
         in_lockstep: bool = False,
     ) -> None:
-        """An engine in lockstep with others runs a batch in every step, if only an empty one."""
-        self.executor, self.cache, self.in_lockstep = executor, cache, in_lockstep
-        self._flights: deque[_Flight] = deque()
-        self.drafter, self.draft_length = drafter or Drafter(), draft_length or DraftLength(0)
+        self.executor = executor
+        self.cache = cache
+        self.in_lockstep = in_lockstep
+        self.drafter = drafter or Drafter()
+        self.draft_length = draft_length or DraftLength(limit=0)
         self.scheduler = Scheduler(cache, limits, self.draft_length)
-        self._num_prompt_tokens = self._num_generated_tokens = self._num_successes = 0
-        self._num_drafting_steps = self._num_draft_tokens = 0
-        self.accepted_by_position = [0] * self.draft_length.limit
+        self._pending: deque[_PendingBatch] = deque()  # oldest first
+
+        self.accepted_by_position = [0] * self.draft_length.limit  # accepted drafts, by their place among the drafts
+        self._num_prompt_tokens = 0
+        self._num_generated_tokens = 0
+        self._num_successes = 0
+        self._num_drafting_steps = 0  # counted once for each sequence that had drafts
+        self._num_draft_tokens = 0
 
     @property
     def has_work(self) -> bool:
@@ -51,38 +73,48 @@ class Engine:
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         """Ends a sequence from outside, wherever it is. One that has ended already stays as it is."""
-        if sequence.finish_reason is None:
-            sequence.finish_reason = reason
-            if sequence not in self.scheduler.under_way:
-                self._retire(sequence)
+        if sequence.finish_reason is not None:
+            return
+        sequence.finish_reason = reason
+        # A batch in flight still writes to the sequence's pages, so it is retired when that batch completes.
+        if sequence not in self.scheduler.in_flight:
+            self._retire(sequence)
 
     def restart(self, sequences: list[Sequence]) -> list[Sequence]:
-        """After an interrupted step. Trusts nothing but these sequences' tokens. Returns those to be read anew."""
-        self._flights.clear()
-        self.scheduler.restart([sequence for sequence in sequences if not sequence.finish_reason])
+        """Recovers from an interrupted step, trusting nothing but these sequences' tokens.
+
+        Returns the sequences that the caller must read again. Any of them may have gained a token, so that is all.
+        """
+        self._pending.clear()
+        self.scheduler.restart([sequence for sequence in sequences if sequence.finish_reason is None])
         return sequences
 
     def reset_prefix_cache(self) -> None:
         self.cache.evict_all()
 
-    def _retire(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-        self._num_successes += sequence.finish_reason in ("stop", "length")
-
     def step(self) -> list[Sequence]:
-        """Returns the sequences that have a new token or have failed."""
-        while len(self._flights) < self.scheduler.limits.num_batches:
-            if not (chunks := self.scheduler.schedule()) and not self.in_lockstep:
-                break
-            self._flights.append(self._launch(chunks))
-        return self._land(*self._flights.popleft()) if self._flights else []
+        """Submits batches until the pipeline is full, and completes the oldest.
 
-    def _launch(self, chunks: list[Chunk]) -> _Flight:
-        self.scheduler.under_way.update(chunk.sequence for chunk in chunks)
-        if discards := self.cache.pools.discards:
+        Returns the sequences that have a new token or have failed.
+        """
+        while len(self._pending) < self.scheduler.limits.num_batches:
+            chunks = self.scheduler.schedule()
+            if not chunks and not self.in_lockstep:
+                break
+            self._pending.append(self._submit(chunks))
+        if not self._pending:
+            return []
+        return self._complete(self._pending.popleft())
+
+    def _submit(self, chunks: list[Chunk]) -> _PendingBatch:
+        """Adds drafts to the chunks, and hands their batch to the executor."""
+        self.scheduler.in_flight.update(chunk.sequence for chunk in chunks)
+        discards = self.cache.pools.discards
+        if discards:
             self.executor.discard(discards)
             discards.clear()
-        began = time.perf_counter()
+
+        start_time = time.perf_counter()
         self.drafter.keep(self.cache.leases)
         self.drafter.propose(chunks)
         batch = build_batch(chunks, hidden_targets=self.drafter.hidden_targets(chunks))
@@ -91,57 +123,90 @@ class Engine:
             for chunk in chunks
             for position in range(chunk.first_logit, chunk.end)
         ]
-        return _Flight(chunks, began, self.executor.submit(batch, draws))
+        return _PendingBatch(chunks, start_time, self.executor.submit(batch, draws))
 
-    def _land(self, chunks: list[Chunk], began: float, result: Callable[[], list[Sample]]) -> list[Sequence]:
-        samples, advanced = iter(result()), []
-        num_drafts = sum(len(chunk.drafts) for chunk in chunks)
-        num_rows, seconds = sum(chunk.end - chunk.start for chunk in chunks), time.perf_counter() - began
-        if chunks:
-            self.draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
-        if num_rows > len(chunks) + num_drafts:
-            self.scheduler.pacer.note_prefill(num_rows, seconds)
+    def _complete(self, pending: _PendingBatch) -> list[Sequence]:
+        """Waits for a batch and applies its samples. Returns the sequences that have a new token or have failed."""
+        chunks = pending.chunks
+        samples = iter(pending.get_samples())
+        self._note_duration(chunks, time.perf_counter() - pending.start_time)
+
+        advanced = []
         for chunk in chunks:
-            self.scheduler.under_way.remove(chunk.sequence)
-            own = [next(samples) for _ in range(chunk.first_logit, chunk.end)]
-            if chunk.sequence.finish_reason is not None:  # from outside, while it was under way
-                chunk.drafts = []
-            elif self._accept(chunk, own):
-                advanced.append(chunk.sequence)
+            sequence = chunk.sequence
+            self.scheduler.in_flight.remove(sequence)
+            own_samples = [next(samples) for _ in range(chunk.first_logit, chunk.end)]
+            if sequence.finish_reason is not None:  # it was ended from outside while the batch was in flight
+                continue
+            num_generated_before = sequence.num_generated
+            chunk.num_accepted = self._accept(chunk, own_samples)
+            num_new = sequence.num_generated - num_generated_before
+            self._count_tokens(chunk, num_new, is_first=num_generated_before == 0)
+            if num_new > 0 or sequence.finish_reason is not None:
+                advanced.append(sequence)
+
         self.drafter.observe(chunks)
         for chunk in chunks:
-            self.cache.commit(chunk.lease, chunk.sequence.token_ids, chunk.end)
+            self.cache.commit(chunk.lease, chunk.sequence.key_ids, chunk.accepted_end)
             if chunk.sequence.finish_reason is not None:
                 self._retire(chunk.sequence)
         return advanced
 
-    def _accept(self, chunk: Chunk, samples: list[Sample]) -> bool:
-        """Takes samples up to the first that differs from its draft, and leaves the chunk the drafts before that.
-        Returns whether the sequence has a new token or has failed."""
-        sequence, drafts, chunk.drafts = chunk.sequence, chunk.drafts, []
-        num_before = sequence.num_generated
+    @staticmethod
+    def _accept(chunk: Chunk, samples: list[Sample]) -> int:
+        """Gives a sequence those of its samples that are valid, and returns the number of accepted drafts.
+
+        In a chunk with drafts, sample i was drawn on the assumption that the first i drafts are right, and is itself
+        the model's choice for the place of draft i. So samples are valid up to and including the first that differs
+        from its draft, or that has none. In a chunk without drafts they all are.
+        """
+        sequence = chunk.sequence
+        drafts = chunk.drafts
+        num_accepted = 0
         for position, sample in enumerate(samples, chunk.first_logit):
             sequence.accept(position, sample)
-            if sample.token < 0 or (drafts and drafts[len(chunk.drafts) :][:1] != [sample.token]):
-                break
-            if drafts:
-                self.accepted_by_position[len(chunk.drafts)] += 1
-                chunk.drafts.append(sample.token)
+            if num_accepted < len(drafts):
+                if sample.token != drafts[num_accepted]:
+                    break
+                num_accepted += 1
             if sequence.finish_reason is not None:
                 break
-        if drafts:
-            self._num_drafting_steps += 1
-            self._num_draft_tokens += len(drafts)
-            self.draft_length.note_drafts(sequence, len(drafts), len(chunk.drafts))
-        num_new = sequence.num_generated - num_before
+        return num_accepted
+
+    def _retire(self, sequence: Sequence) -> None:
+        """Removes a sequence that has ended, and frees what it holds."""
+        self.scheduler.remove(sequence)
+        if sequence.finish_reason in ("stop", "length"):
+            self._num_successes += 1
+
+    def _note_duration(self, chunks: list[Chunk], seconds: float) -> None:
+        """Reports how long a batch took to the two policies that adapt to it: the draft length and the pacer."""
+        if not chunks:
+            return
+        num_rows = sum(chunk.end - chunk.start for chunk in chunks)
+        num_drafts = sum(len(chunk.drafts) for chunk in chunks)
+        self.draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
+        has_prefill = num_rows > len(chunks) + num_drafts
+        if has_prefill:
+            self.scheduler.pacer.note_prefill(num_rows, seconds)
+
+    def _count_tokens(self, chunk: Chunk, num_new: int, *, is_first: bool) -> None:
+        """Counts a chunk's new tokens and its drafts. A prompt is counted with the first token of its reply."""
         self._num_generated_tokens += num_new
-        self._num_prompt_tokens += sequence.num_prompt_tokens if num_new and not num_before else 0
-        return num_new > 0 or sequence.finish_reason is not None
+        if is_first and num_new > 0:
+            self._num_prompt_tokens += chunk.sequence.num_prompt_tokens
+        if chunk.drafts:
+            self._num_drafting_steps += 1
+            self._num_draft_tokens += len(chunk.drafts)
+            for place in range(chunk.num_accepted):
+                self.accepted_by_position[place] += 1
+            self.draft_length.note_drafts(chunk.sequence, len(chunk.drafts), chunk.num_accepted)
 
     def metrics(self) -> dict[str, float]:
+        """Returns the gauges and counters, under vLLM's names."""
         scheduler = self.scheduler
         return {
-            "num_requests_running": sum(not sequence.finish_reason for sequence in scheduler.running),
+            "num_requests_running": sum(sequence.finish_reason is None for sequence in scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": min(self.cache.held_bytes / self.cache.budget, 1.0),
             "prompt_tokens": self._num_prompt_tokens,

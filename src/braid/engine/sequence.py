@@ -9,25 +9,34 @@ from typing import Protocol
 from braid.cache import Lease
 from braid.config.sampling_params import SamplingParams
 from braid.core.draw import Draw, Logprobs, Sample
+from braid.engine.embeds import PromptEmbeds
 
 _GREEDY_BELOW = 1e-5  # a lower temperature is taken as zero
-_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads consecutive positions over all bits
+_MAX_TOP_K = 2**30  # more than any vocabulary has, and within a 32-bit integer
+_NOISE_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads consecutive positions over all bits
 
 
 class Constraint(Protocol):
     """Says which tokens may come next."""
 
     def allowed(self, drafts: list[int]) -> tuple[bytes, bool]:
-        """`Draw.allowed` after these drafts, and whether nothing is left but to end."""
+        """Returns `Draw.allowed` for the token after these drafts, and whether nothing is left but to end."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, token: int) -> None:
+        """Moves past a token that has been chosen."""
 
     def error(self) -> str:
-        """Why no token is allowed, if that is known."""
+        """Returns why no token is allowed, if that is known."""
 
 
 class Sequence:
-    """Its tokens are *known* once they are in `token_ids`, and *committed* once their state is cached for good."""
+    """A prompt and the reply that has been generated for it so far: one of a request's choices.
+
+    Its tokens are *known* once they are in `token_ids`, and *committed* once their state is cached for good.
+
+    With `prompt_embeds`, the model reads those rows instead of embedding the prompt's tokens. `prompt` still has an id
+    for each row: the caller's own, or else a zero as a placeholder, and then `has_prompt_ids` is False.
+    """
 
     def __init__(
         self,
@@ -40,24 +49,45 @@ class Sequence:
         eos_tokens: Set[int],
         constraint: Constraint | None = None,
         cache_salt: str = "",
+        prompt_embeds: PromptEmbeds | None = None,
+        has_prompt_ids: bool = True,
     ) -> None:
-        self.token_ids, self.num_prompt_tokens = list(prompt), len(prompt)
-        self.params, self.constraint, self.cache_salt = params, constraint, cache_salt
-        self.max_length = max_length if params.max_tokens is None else min(max_length, len(prompt) + params.max_tokens)
+        self.token_ids = list(prompt)
+        self.num_prompt_tokens = len(prompt)
+        self.num_placeholders = 0 if has_prompt_ids else len(prompt)  # leading ids that stand for no token
+        self.prompt_embeds = prompt_embeds
+        self.params = params
+        self.constraint = constraint
+        self.max_length = max_length  # of prompt and reply together
+        if params.max_tokens is not None:
+            self.max_length = min(max_length, len(prompt) + params.max_tokens)
+
+        # The prefix cache knows each position by its key id. Without embeddings, these are the same list as the tokens.
+        self.key_ids = self.token_ids
+        if prompt_embeds is not None:
+            assert len(prompt_embeds.key_ids) == len(prompt)
+            self.key_ids = list(prompt_embeds.key_ids)
+        self.cache_salt = cache_salt
+        self.turn_ends = eos_tokens  # the tokens that close a message, even if they do not end this sequence
         self.lease: Lease | None = None  # while it runs
-        self.num_cached_tokens: int | None = None  # when it first ran
+        self.num_cached_tokens: int | None = None  # what the prefix cache had when it first ran
+
         self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] = []  # of the second token on
+        self.prompt_logprobs: list[Logprobs] = []  # from the second token on
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
         self.stop_reason: int | str | None = None
-        self._scores_prompt = params.prompt_logprobs is not None and index == 0
-        self.turn_ends = eos_tokens
-        self._eos_tokens = frozenset() if params.ignore_eos and not constraint else eos_tokens
+
+        self._scores_prompt = params.prompt_logprobs is not None and index == 0  # for all of the request's choices
+        self._eos_tokens = eos_tokens
+        if params.ignore_eos and constraint is None:  # a constrained reply must be able to end
+            self._eos_tokens = frozenset()
         self._stop_tokens = frozenset(params.stop_token_ids or ())
-        self._key = int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+        self._noise_key = int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
         self._biases = list((params.logit_bias or {}).items())
-        self._counts: Counter[int] = Counter()  # of generated tokens
-        self._seen = set(prompt) if params.repetition_penalty != 1 else set()
+        self._generated_counts: Counter[int] = Counter()  # for the presence and frequency penalties
+        self._seen_tokens: set[int] = set()  # in prompt and reply, kept only if there is a repetition penalty
+        if params.repetition_penalty != 1 and has_prompt_ids:
+            self._seen_tokens.update(prompt)
 
     @property
     def num_generated(self) -> int:
@@ -65,59 +95,89 @@ class Sequence:
 
     @property
     def first_logit_position(self) -> int:
-        """Logits are wanted from here on, so no later position may come from the prefix cache."""
+        """The first position whose logits are still wanted. Only those before it may come from the prefix cache."""
         if self._scores_prompt and len(self.prompt_logprobs) < self.num_prompt_tokens - 1:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
     def draw(self, position: int, drafts: list[int]) -> Draw:
-        """What to do with the logits at this position, if the drafts up to it are right."""
+        """Returns what to do with the logits at this position, assuming that the drafts up to it are right."""
         params = self.params
         if position + 1 < self.num_prompt_tokens:
             return Draw(given_token=self.token_ids[position + 1], num_logprobs=params.prompt_logprobs)
-        drafts, biases, penalties = drafts[: position + 1 - len(self.token_ids)], self._biases, []
-        allowed, must_end = self.constraint.allowed(drafts) if self.constraint else (b"", False)
-        if self.num_generated + len(drafts) < params.min_tokens and not must_end:
+        assumed = drafts[: position + 1 - len(self.token_ids)]
+
+        allowed = b""
+        must_end = False
+        if self.constraint is not None:
+            allowed, must_end = self.constraint.allowed(assumed)
+
+        biases = self._biases
+        if self.num_generated + len(assumed) < params.min_tokens and not must_end:
             biases = biases + [(token, -math.inf) for token in self._stop_tokens | self._eos_tokens]
+
+        repeated = []
+        if params.repetition_penalty != 1:
+            repeated = [*self._seen_tokens, *(set(assumed) - self._seen_tokens)]
+
+        penalties = []
         if params.presence_penalty or params.frequency_penalty:
-            presence, frequency = params.presence_penalty, params.frequency_penalty
-            counts = self._counts + Counter(drafts) if drafts else self._counts
-            penalties = [(token, presence + frequency * count) for token, count in counts.items()]
+            penalties = self._penalties(assumed)
+
         return Draw(
-            params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
-            params.top_p,
-            params.min_p,
-            min(params.top_k, 2**30),
-            (self._key + position * _KEY_STEP) % 2**64,
-            biases,
-            params.repetition_penalty,
-            [*self._seen, *set(drafts) - self._seen] if self._seen else (),
-            penalties,
-            -1,
-            params.logprobs,
-            allowed,
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            top_k=min(params.top_k, _MAX_TOP_K),
+            key=(self._noise_key + position * _NOISE_KEY_STEP) % 2**64,
+            biases=biases,
+            repetition_penalty=params.repetition_penalty,
+            repeated=repeated,
+            penalties=penalties,
+            num_logprobs=params.logprobs,
+            allowed=allowed,
         )
 
+    def _penalties(self, drafts: list[int]) -> list[tuple[int, float]]:
+        """Returns the sum of the presence and frequency penalties for each token of the reply and these drafts."""
+        counts = self._generated_counts
+        if drafts:
+            counts = counts + Counter(drafts)
+        presence = self.params.presence_penalty
+        frequency = self.params.frequency_penalty
+        return [(token, presence + frequency * count) for token, count in counts.items()]
+
     def accept(self, position: int, sample: Sample) -> None:
-        """Takes the outcome of `draw`."""
+        """Takes the outcome of this position's draw: the score of a prompt's token, or the reply's next token."""
         token, logprobs = sample
         if token < 0:
             self.finish_reason = "error"
             return
-        in_prompt = position + 1 < self.num_prompt_tokens
-        if logprobs is not None:
-            (self.prompt_logprobs if in_prompt else self.logprobs).append(logprobs)
-        if in_prompt:
+        if position + 1 < self.num_prompt_tokens:
+            if logprobs is not None:
+                self.prompt_logprobs.append(logprobs)
             return
+
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
         self.token_ids.append(token)
-        self._counts[token] += 1
+        if self.key_ids is not self.token_ids:
+            self.key_ids.append(token)
+        self._generated_counts[token] += 1
         if self.params.repetition_penalty != 1:
-            self._seen.add(token)
+            self._seen_tokens.add(token)
+
         if token in self._eos_tokens:
             self.finish_reason = "stop"
         elif token in self._stop_tokens:
-            self.finish_reason, self.stop_reason = "stop", token
+            self.finish_reason = "stop"
+            self.stop_reason = token
         elif len(self.token_ids) >= self.max_length:
             self.finish_reason = "length"
-        elif self.constraint:
+        elif self.constraint is not None:
             self.constraint.advance(token)
+
+    def restart(self) -> None:
+        """Forgets the lease after an interrupted step, which may also have added a token without its key id."""
+        self.lease = None
+        self.key_ids += self.token_ids[len(self.key_ids) :]

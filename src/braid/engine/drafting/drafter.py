@@ -7,15 +7,17 @@ from braid.engine.chunk import Chunk
 
 
 class Drafter:
+    """A drafter that guesses nothing, and the base of the others. For each batch, its methods are called in order."""
+
     def keep(self, leases: Set[Lease]) -> None:
-        """Comes first in a step. The sequences of any other leases have ended."""
+        """Takes note of the leases that are live. The sequences of any others have ended or have been preempted."""
 
     def propose(self, chunks: list[Chunk]) -> None:
         """Gives each chunk up to its `max_drafts` drafts."""
 
     def hidden_targets(self, chunks: list[Chunk]) -> list[int]:
-        """Where the model is to save the hidden states of the chunks' rows, if the drafter reads them."""
+        """Returns where the model is to save the hidden state of each row, or nothing if the drafter reads none."""
         return []
 
     def observe(self, chunks: list[Chunk]) -> None:
-        """Comes after the model's pass and before the commit. The chunks now have only the drafts that were right."""
+        """Sees the chunks after the model's pass, with their `num_accepted`, and before the cache commits them."""

@@ -1,5 +1,8 @@
 """Drafts with an MTP or EAGLE-3 head.
 
+A head is a list of modules. Each predicts the token after position p from token p and the hidden state of position
+p - shift. Draft k comes from module k, and the last module makes any further ones.
+
 A head has keys and values of its own in the model's pages, which it computes from the model's hidden states. It does
 so lazily: when it drafts, and before a page is complete and can be shared. Until then the states wait in a store of
 rows. While nothing is drafted, the head thus costs one pass for each page.
@@ -11,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from braid.cache import Lease
+from braid.core.arithmetic import ceil_div
 from braid.core.batch import PAGE_TOKENS, STRIP_TOKENS, Ints
 from braid.core.draw import Draw, Sample
 from braid.engine.chunk import Chunk, build_batch
@@ -19,107 +23,152 @@ from braid.engine.executor import Executor
 from braid.engine.scheduler import Limits
 
 _MIN_STRIPS = 256  # a vocabulary of this size is cheap enough whole
+_FROM_PAGE = -1  # as a hidden source: the copy that the end of a page keeps for a sequence that resumes after it
 
 
-def num_hidden_rows(limits: Limits, num_stages: int) -> int:
-    return limits.num_batches * limits.num_tokens + limits.num_sequences * (PAGE_TOKENS + num_stages)
+def num_hidden_rows(limits: Limits, num_modules: int) -> int:
+    """Returns the size of the store of hidden states.
+
+    It has a row for each token in flight. Each sequence also keeps the states that the head has yet to read: those of
+    a page that is not complete, and one before that page for each module.
+    """
+    return limits.num_batches * limits.num_tokens + limits.num_sequences * (PAGE_TOKENS + num_modules)
 
 
 @dataclass(slots=True)
-class _Trail:
-    """What the head knows of one running sequence."""
+class _HeadState:
+    """What the drafter keeps for one running sequence."""
 
-    followed: list[int]  # for each stage, the tokens whose keys are final
-    last_uses: Ints  # for each strip of the vocabulary, when the sequence last had one of its tokens
-    num_seen: int = 0  # by `last_uses`
-    rows: dict[int, int] = field(default_factory=dict)  # the store's row for each position
+    num_computed: list[int]  # for each module, the position up to which its keys and values are final
+    last_uses: Ints  # [strips] one more than the position of the latest token in each strip, or 0 if there is none
+    num_scanned: int = 0  # the tokens that `last_uses` covers
+    hidden_rows: dict[int, int] = field(default_factory=dict)  # by position, the store's row with its hidden state
 
 
 class HeadDrafter(Drafter):
+    """Runs a draft head whose modules have these shifts. It drafts from about this `share` of the vocabulary."""
+
     def __init__(self, executor: Executor, shifts: list[int], limits: Limits, vocab_size: int, share: float) -> None:
-        """Each draft is chosen from about this `share` of the vocabulary."""
-        self._executor, self._shifts = executor, shifts
-        self._num_rows, self._num_strips = num_hidden_rows(limits, len(shifts)), -(-vocab_size // STRIP_TOKENS)
-        self._num_wanted = max(round(share * self._num_strips), _MIN_STRIPS)
-        self._trails: dict[Lease, _Trail] = {}
-        self._free: list[int] = []
+        self._executor = executor
+        self._shifts = shifts
+        self._num_hidden_rows = num_hidden_rows(limits, len(shifts))
+        self._num_strips = ceil_div(vocab_size, STRIP_TOKENS)
+        self._num_draft_strips = max(round(share * self._num_strips), _MIN_STRIPS)
+        self._states: dict[Lease, _HeadState] = {}
+        self._free_rows: list[int] = []
 
     def keep(self, leases: Set[Lease]) -> None:
-        for ended in self._trails.keys() - leases:
-            self._free += self._trails.pop(ended).rows.values()
-        if not self._trails:  # also makes good whatever an interrupt has lost
-            self._free = list(reversed(range(self._num_rows)))
-        for lease in leases - self._trails.keys():
-            followed = [max(lease.num_committed, shift) for shift in self._shifts]
-            self._trails[lease] = _Trail(followed, np.zeros(self._num_strips, np.int32))
+        for ended in self._states.keys() - leases:
+            self._free_rows += self._states.pop(ended).hidden_rows.values()
+        if not self._states:  # every row is free, including any that an interrupt has lost track of
+            self._free_rows = list(reversed(range(self._num_hidden_rows)))
+        for lease in leases - self._states.keys():
+            # A module has no keys before its shift, since there is no hidden state for it to read there.
+            num_computed = [max(lease.num_committed, shift) for shift in self._shifts]
+            self._states[lease] = _HeadState(num_computed, last_uses=np.zeros(self._num_strips, np.int32))
 
     def propose(self, chunks: list[Chunk]) -> None:
-        drafting, number = [chunk for chunk in chunks if chunk.max_drafts], 0
+        """Runs the head once for each draft, on all the chunks that want another."""
+        drafting = [chunk for chunk in chunks if chunk.max_drafts]
         strips = self._likely_strips(drafting)
-        progress = {chunk.lease: list(self._trails[chunk.lease].followed) for chunk in drafting}
+        # Where each module goes on. Unlike `num_computed`, this advances over drafts, whose keys are not final.
+        next_starts = {chunk.lease: list(self._states[chunk.lease].num_computed) for chunk in drafting}
+        num_drafted = 0
         while drafting:
-            stage = min(number, len(self._shifts) - 1)
-            parts = [
-                replace(chunk, start=progress[chunk.lease][stage], first_logit=chunk.end - 1) for chunk in drafting
-            ]
-            # The model's own noise makes a draft as likely as can be to equal the model's choice.
-            draws = [chunk.sequence.draw(chunk.end - 1, chunk.drafts)._replace(num_logprobs=None) for chunk in drafting]
-            for chunk, sample in zip(drafting, self._run(stage, parts, draws, strips), strict=True):
-                progress[chunk.lease][stage], self._trails[chunk.lease].followed[stage] = (
-                    chunk.end,
-                    max(chunk.stop, self._shifts[stage]),
-                )
-                chunk.drafts += [sample.token] * (sample.token >= 0)
-            number += 1
-            drafting = [chunk for chunk in drafting if len(chunk.drafts) == number < chunk.max_drafts]
+            module = min(num_drafted, len(self._shifts) - 1)
+            parts = []
+            draws = []
+            for chunk in drafting:
+                last = chunk.end - 1
+                parts.append(replace(chunk, start=next_starts[chunk.lease][module], first_logit=last))
+                # The model's own noise makes a draft as likely as can be to equal the model's choice.
+                draws.append(chunk.sequence.draw(last, chunk.drafts)._replace(num_logprobs=None))
+            samples = self._run(module, parts, draws, strips)
+            num_drafted += 1
+
+            continuing = []
+            for chunk, sample in zip(drafting, samples, strict=True):
+                next_starts[chunk.lease][module] = chunk.end
+                self._states[chunk.lease].num_computed[module] = max(chunk.stop, self._shifts[module])
+                if sample.token < 0:  # the head has no token to offer, which ends this chunk's drafts
+                    continue
+                chunk.drafts.append(sample.token)
+                if num_drafted < chunk.max_drafts:
+                    continuing.append(chunk)
+            drafting = continuing
 
     def hidden_targets(self, chunks: list[Chunk]) -> list[int]:
-        return [self._row(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.end)]
+        return [self._hidden_row(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.end)]
 
     def observe(self, chunks: list[Chunk]) -> None:
-        completing = [chunk for chunk in chunks if chunk.end // PAGE_TOKENS > chunk.start // PAGE_TOKENS]
-        for stage in range(len(self._shifts)):
-            parts = [
-                replace(chunk, start=self._trails[chunk.lease].followed[stage], first_logit=chunk.end)
-                for chunk in completing
-            ]
-            if parts := [part for part in parts if part.start < part.end]:
-                self._run(stage, parts, [], [])
-            for part in parts:
-                self._trails[part.lease].followed[stage] = part.end
+        """Fills in the head's keys for pages that are about to be shared, and frees hidden states that it has read."""
+        completing = [chunk for chunk in chunks if chunk.accepted_end // PAGE_TOKENS > chunk.start // PAGE_TOKENS]
+        if completing:
+            for module in range(len(self._shifts)):
+                self._catch_up(module, completing)
         for chunk in chunks:
-            trail = self._trails[chunk.lease]
-            needed = range(min(trail.followed) - len(self._shifts), chunk.end)
-            self._free += [trail.rows.pop(position) for position in list(trail.rows) if position not in needed]
+            state = self._states[chunk.lease]
+            needed = range(min(state.num_computed) - len(self._shifts), chunk.accepted_end)
+            unneeded = [position for position in state.hidden_rows if position not in needed]
+            self._free_rows += [state.hidden_rows.pop(position) for position in unneeded]
 
-    def _row(self, chunk: Chunk, position: int) -> int:
-        rows = self._trails[chunk.lease].rows
-        return rows[position] if position in rows else rows.setdefault(position, self._free.pop())
+    def _catch_up(self, module: int, chunks: list[Chunk]) -> None:
+        """Computes a module's keys and values up to each chunk's last accepted token, without drafting."""
+        parts = []
+        for chunk in chunks:
+            start = self._states[chunk.lease].num_computed[module]
+            if start < chunk.accepted_end:
+                accepted = chunk.drafts[: chunk.num_accepted]
+                parts.append(replace(chunk, start=start, drafts=accepted, first_logit=chunk.accepted_end))
+        if parts:
+            self._run(module, parts, draws=[], strips=[])
+        for part in parts:
+            self._states[part.lease].num_computed[module] = part.end
 
-    def _run(self, stage: int, parts: list[Chunk], draws: list[Draw], strips: list[int]) -> list[Sample]:
-        shift = self._shifts[stage]
-        sources = [
-            self._trails[part.lease].rows.get(position - shift, -1)
-            for part in parts
-            for position in range(part.start, part.end)
-        ]
-        targets = [self._row(part, position) for part in parts for position in range(part.first_logit, part.end)]
+    def _hidden_row(self, chunk: Chunk, position: int) -> int:
+        """Returns the store's row for a position of a chunk's sequence, and takes a free one if it has none."""
+        rows = self._states[chunk.lease].hidden_rows
+        if position not in rows:
+            rows[position] = self._free_rows.pop()
+        return rows[position]
+
+    def _run(self, module: int, parts: list[Chunk], draws: list[Draw], strips: list[int]) -> list[Sample]:
+        """Runs one module. Rows with logits save their own hidden state, which later drafts may read."""
+        shift = self._shifts[module]
+        sources = []
+        for part in parts:
+            rows = self._states[part.lease].hidden_rows
+            sources += [rows.get(position - shift, _FROM_PAGE) for position in range(part.start, part.end)]
+        targets = []
+        for part in parts:
+            targets += [self._hidden_row(part, position) for position in range(part.first_logit, part.end)]
         batch = build_batch(parts, hidden_sources=sources, hidden_targets=targets, head_strips=strips)
-        return self._executor.draft(stage, batch, draws)
+        return self._executor.draft(module, batch, draws)
 
     def _likely_strips(self, chunks: list[Chunk]) -> list[int]:
-        """Tokenizers number frequent tokens first. So a sequence gets the strips that it used last, up to half of its
-        share, and the first of the others. The very last strips, where control tokens are, come with any chat."""
-        if self._num_wanted >= self._num_strips or not chunks:
+        """Returns the strips of the vocabulary that these chunks' drafts are chosen from, or nothing for all of it.
+
+        Tokenizers number frequent tokens first. So a sequence gets the strips that it used last, up to half of its
+        share, and the first of the others. The very last strips, where control tokens are, come with any chat.
+        """
+        if self._num_draft_strips >= self._num_strips or not chunks:
             return []
-        wanted = np.zeros(self._num_strips, bool)
+        half = self._num_draft_strips // 2
+        is_wanted = np.zeros(self._num_strips, bool)
         for chunk in chunks:
-            trail, tokens, half = self._trails[chunk.lease], chunk.sequence.token_ids, self._num_wanted // 2
-            trail.last_uses[np.array(tokens[trail.num_seen :], np.int32) // STRIP_TOKENS] = (
-                np.arange(trail.num_seen, len(tokens)) + 1
-            )
-            trail.num_seen = len(tokens)
-            latest = half + np.argpartition(trail.last_uses[half:], -half)[-half:]
-            latest = latest[trail.last_uses[latest] > 0]
-            wanted[latest] = wanted[: self._num_wanted - len(latest)] = True
-        return list(np.flatnonzero(wanted).tolist())
+            last_uses = self._last_uses(chunk)
+            # The first `half` strips are always among those wanted, so only later ones compete.
+            recent = half + np.argpartition(last_uses[half:], -half)[-half:]
+            recent = recent[last_uses[recent] > 0]
+            is_wanted[recent] = True
+            is_wanted[: self._num_draft_strips - len(recent)] = True
+        return list(np.flatnonzero(is_wanted).tolist())
+
+    def _last_uses(self, chunk: Chunk) -> Ints:
+        """Returns `last_uses` of a chunk's sequence, brought up to date with its new tokens."""
+        state = self._states[chunk.lease]
+        token_ids = chunk.sequence.token_ids
+        strips = np.array(token_ids[state.num_scanned :], np.int32) // STRIP_TOKENS
+        state.last_uses[strips] = np.arange(state.num_scanned, len(token_ids)) + 1
+        state.num_scanned = len(token_ids)
+        return state.last_uses

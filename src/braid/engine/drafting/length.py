@@ -3,79 +3,155 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from braid.engine.sequence import Sequence
 
-_MEMORY = 0.92  # what is left of a sequence's record after each step with drafts
+# Acceptance is a moving average. A decay is the weight that the past keeps at each step with drafts.
+_SEQUENCE_DECAY = 0.92
+_DECAY_AFTER_PAUSE = 0.5  # an old record counts for little, so one or two probes that are right start the drafts again
+_OVERALL_DECAY = 0.98
+_FIRST_ACCEPTANCE = 0.7  # assumed until drafts have been checked
+_PRIOR_WEIGHT = 2  # an assumed rate of acceptance counts as much as this many checked drafts
 _PROBE_SHARE = 0.007  # of the time, at most, goes to drafts that are not expected to pay
-_FIRST_COST = 0.3
 
-
-@dataclass(slots=True)
-class _Record:
-    accepted: float
-    checked: float  # drafts after a rejected one say nothing
-    num_idle_steps: int = 0
-
-    def add(self, num_drafts: int, num_accepted: int, memory: float) -> None:
-        self.accepted = memory * self.accepted + num_accepted
-        self.checked = memory * self.checked + min(num_accepted + 1, num_drafts)
+# The cost of a draft is its time as a share of a step without drafts: the median of the latest measurements.
+_FIRST_COST = 0.3  # assumed until it has been measured
+_MIN_COST = 0.02
+_MAX_COST = 1.0
+_NUM_COSTS_KEPT = 9
+_NUM_COSTS_TRUSTED = 5
+# One step in so many drafts a token less, so that there are steps to compare. It does so more often at first.
+_EARLY_MEASURING_PERIOD = 4
+_MEASURING_PERIOD = 32
+_MIN_DRAFTS_APART = 0.25  # for each sequence, between two steps whose times are compared
+_MIN_SECONDS = 1e-9  # a duration is taken to be at least this, so that it can be divided by
 
 
 class DraftLength:
+    """A fixed number of drafts for every sequence, and the base of the adaptive length."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
 
     def choose(self, sequence: Sequence, num_running: int) -> int:
+        """Returns how many tokens to draft for a sequence, in a batch of `num_running` sequences."""
         return self.limit
 
-    def note_drafts(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None: ...
+    def note_drafts(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
+        """Takes note of how many of a sequence's drafts a step has accepted."""
 
-    def note_step(self, num_sequences: int, num_rows: int, num_drafts: int, seconds: float) -> None: ...
+    def note_step(self, num_sequences: int, num_rows: int, num_drafts: int, seconds: float) -> None:
+        """Takes note of a step's size and duration."""
+
+
+@dataclass(slots=True)
+class _Acceptance:
+    """Decaying counts of the drafts that were checked and of those that were accepted."""
+
+    accepted: float
+    checked: float
+    num_idle_steps: int = 0  # without drafts, since the last that had some
+
+    @classmethod
+    def assuming(cls, rate: float) -> "_Acceptance":
+        return cls(accepted=_PRIOR_WEIGHT * rate, checked=_PRIOR_WEIGHT)
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / self.checked
+
+    def add(self, num_drafts: int, num_accepted: int, decay: float) -> None:
+        num_checked = min(num_accepted + 1, num_drafts)  # drafts after a rejected one say nothing
+        self.accepted = decay * self.accepted + num_accepted
+        self.checked = decay * self.checked + num_checked
+
+
+class _DecodeStep(NamedTuple):
+    """A timed step that had no prompt tokens."""
+
+    num_sequences: int
+    drafts_per_sequence: float
+    seconds: float
 
 
 class AdaptiveLength(DraftLength):
-    """With n drafts that are each right with probability p, a step gives 1 + p + ... + p^n tokens in 1 + cost * n times
-    the time. p is each sequence's own. The cost depends on the batch's size, and comes from pairs of consecutive
-    steps with different n, so that neither the context's length nor the machine's load misleads it."""
+    """Drafts the number of tokens, up to a limit, that gives the most tokens for the time.
+
+    With n drafts that are each right with probability p, a step gives 1 + p + ... + p^n tokens in 1 + cost * n times
+    the time. p is each sequence's own. The cost depends on the batch's size, and comes from pairs of consecutive steps
+    with different n, so that neither the context's length nor the machine's load misleads it.
+    """
 
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
-        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
-        self._overall = _Record(1.4, 2)
-        self._costs: dict[int, deque[float]] = defaultdict(lambda: deque([_FIRST_COST], maxlen=9))
-        self._last_step, self._num_steps = (0, 0.0, 0.0), 0
+        self._acceptance: WeakKeyDictionary[Sequence, _Acceptance] = WeakKeyDictionary()
+        self._overall = _Acceptance.assuming(_FIRST_ACCEPTANCE)  # which a new sequence starts from
+        # By the bit length of the batch's size, so that sizes between two powers of two share their measurements.
+        self._costs: dict[int, deque[float]] = defaultdict(lambda: deque([_FIRST_COST], maxlen=_NUM_COSTS_KEPT))
+        self._last_step: _DecodeStep | None = None  # None if it had prompt tokens
+        self._num_steps = 0
 
     def choose(self, sequence: Sequence, num_running: int) -> int:
-        if sequence not in self._records:
-            self._records[sequence] = _Record(2 * self._overall.accepted / self._overall.checked, 2)
-        record, costs = self._records[sequence], self._costs[num_running.bit_length()]
-        chance, cost = record.accepted / record.checked, median(costs)
-        count, tokens = 0, 1.0
-        while count < self.limit and (tokens + chance ** (count + 1)) * (1 + cost * count) > tokens * (
-            1 + cost * (count + 1)
-        ):
-            count += 1
-            tokens += chance**count
-        if count:  # now and then one less, to keep measuring the cost
-            return count - (self._num_steps % (4 if len(costs) < 5 else 32) == 3)
-        record.num_idle_steps += 1
-        return int(record.num_idle_steps * _PROBE_SHARE > cost)
+        if sequence not in self._acceptance:
+            self._acceptance[sequence] = _Acceptance.assuming(self._overall.rate)
+        acceptance = self._acceptance[sequence]
+        costs = self._costs[num_running.bit_length()]
+        cost = median(costs)
+        num_drafts = self._best_length(acceptance.rate, cost)
+
+        if num_drafts == 0:
+            # No draft pays. One is tried now and then, to notice when that changes.
+            acceptance.num_idle_steps += 1
+            is_probe_due = acceptance.num_idle_steps * _PROBE_SHARE > cost
+            return 1 if is_probe_due else 0
+
+        period = _EARLY_MEASURING_PERIOD if len(costs) < _NUM_COSTS_TRUSTED else _MEASURING_PERIOD
+        if self._num_steps % period == _EARLY_MEASURING_PERIOD - 1:
+            return num_drafts - 1
+        return num_drafts
+
+    def _best_length(self, rate: float, cost: float) -> int:
+        """Returns the number of drafts after which one more would not raise the expected tokens for the time."""
+        tokens = 1.0
+        time = 1.0
+        for num_drafts in range(self.limit):
+            more_tokens = tokens + rate ** (num_drafts + 1)
+            more_time = 1 + cost * (num_drafts + 1)
+            if more_tokens * time <= tokens * more_time:
+                return num_drafts
+            tokens = more_tokens
+            time = more_time
+        return self.limit
 
     def note_drafts(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
-        record = self._records[sequence]
-        # An old record counts for little. So one or two probes that are right start the drafts again.
-        record.add(num_drafts, num_accepted, 0.5 if record.num_idle_steps else _MEMORY)
-        record.num_idle_steps = 0
-        self._overall.add(num_drafts, num_accepted, 0.98)
+        acceptance = self._acceptance[sequence]
+        decay = _DECAY_AFTER_PAUSE if acceptance.num_idle_steps else _SEQUENCE_DECAY
+        acceptance.add(num_drafts, num_accepted, decay)
+        acceptance.num_idle_steps = 0
+        self._overall.add(num_drafts, num_accepted, _OVERALL_DECAY)
 
     def note_step(self, num_sequences: int, num_rows: int, num_drafts: int, seconds: float) -> None:
         self._num_steps += 1
-        (size, count_before, seconds_before), count = self._last_step, num_drafts / num_sequences
-        is_decode = num_rows == num_sequences + num_drafts
-        self._last_step = (num_sequences * is_decode, count, seconds)
-        if is_decode and size == num_sequences and abs(count - count_before) >= 0.25:
-            (few, short), (many, long) = sorted([(count, seconds), (count_before, seconds_before)])
-            cost = (long - short) / max(many * short - few * long, 1e-9)
-            self._costs[size.bit_length()].append(min(max(cost, 0.02), 1.0))
+        has_prefill = num_rows != num_sequences + num_drafts
+        if has_prefill:
+            self._last_step = None
+            return
+        previous = self._last_step
+        step = _DecodeStep(num_sequences, num_drafts / num_sequences, seconds)
+        self._last_step = step
+        if previous is None or previous.num_sequences != num_sequences:
+            return
+        if abs(step.drafts_per_sequence - previous.drafts_per_sequence) >= _MIN_DRAFTS_APART:
+            self._costs[num_sequences.bit_length()].append(_draft_cost(previous, step))
+
+
+def _draft_cost(first: _DecodeStep, second: _DecodeStep) -> float:
+    """Returns the cost that solves `seconds = plain_seconds * (1 + cost * drafts)` for two steps, within its bounds."""
+    few, many = sorted([first, second], key=lambda step: step.drafts_per_sequence)
+    # Both are multiplied by the difference between the steps' numbers of drafts, which cancels.
+    draft_seconds = many.seconds - few.seconds
+    plain_seconds = many.drafts_per_sequence * few.seconds - few.drafts_per_sequence * many.seconds
+    cost = draft_seconds / max(plain_seconds, _MIN_SECONDS)
+    return min(max(cost, _MIN_COST), _MAX_COST)
