@@ -1,5 +1,6 @@
 """Every layout computes what one rank does. Ranks are threads here, and processes in test_ranks.py."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from safetensors.numpy import load_file
 from braid import LLM, BraidError, SamplingParams
 from braid.checkpoint.weight import TensorFile
 from braid.cli import main
-from braid.ops.placement import ExpertPlacement, rebalance
+from braid.ops.placement import ExpertPlacement
 from braid.ops.sharding import RankLayout
 from braid.runtime.plan import Plan
+from braid.runtime.ranks.rebalance import rebalance
 
 TOKENS = tiny.random_tokens(70)
 PROMPTS = [tiny.as_prompt(tiny.random_tokens(length, seed)) for seed, length in enumerate((100, 1, 33, 64, 7))]
@@ -29,7 +31,7 @@ SIZES = {"t": "tensor_parallel_size", "p": "pipeline_parallel_size", "d": "data_
 
 
 def layout(text):
-    """From words such as "d2 t2 ep"."""
+    """Returns the options for words such as "d2 t2 ep": 2 replicas, a tensor size of 2, and expert parallelism."""
     sizes = {SIZES[word[0]]: int(word[1:]) for word in text.split() if word != "ep"}
     return sizes | {"enable_expert_parallel": "ep" in text, "num_threads": 1, "kv_cache_memory_bytes": 2**25}
 
@@ -51,10 +53,18 @@ def outputs(llm):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        *((name, text) for name in ("mimo", "qwen3-next") for text in ("t2", "p3", "t2 p2", "t2 ep", "d2 t2 p2 ep")),
-        *(("mimo", "t4"), ("llama-biased", "t4"), ("llama-odd", "t3"), ("llama-gelu-tanh", "t2")),
-        *(("qwen2-window", "t2 p2"), ("qwen3", "t4"), ("qwen3-moe", "d3 ep"), ("granite-moe", "t4 ep")),
-        *(("granite-moe", "d2 p2"), ("qwen3.5", "t2 p2"), ("qwen3.5-moe", "t2")),
+        *itertools.product(["mimo", "qwen3-next"], ["t2", "p3", "t2 p2", "t2 ep", "d2 t2 p2 ep"]),
+        ("mimo", "t4"),
+        ("llama-biased", "t4"),
+        ("llama-odd", "t3"),
+        ("llama-gelu-tanh", "t2"),
+        ("qwen2-window", "t2 p2"),
+        ("qwen3", "t4"),
+        ("qwen3-moe", "d3 ep"),
+        ("granite-moe", "t4 ep"),
+        ("granite-moe", "d2 p2"),
+        ("qwen3.5", "t2 p2"),
+        ("qwen3.5-moe", "t2"),
     ],
 )
 def test_logits_are_those_of_transformers(saved, name, text):
@@ -77,12 +87,15 @@ _SHARED = sorted(path.parent.name for path in Path(__file__).parents[2].glob("sh
 def test_shared_checkpoint(shared, name):
     folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
-    for text in ("t2", "t4 p2") if name.startswith(("llama", "qwen35")) else ("t2", "t4 p2", "d2 t2 ep"):
-        reference, native = (
-            tiny.errors(logprobs(folder, text, expected["input_ids"], backend=backend), expected["logits"])
-            for backend in ("reference", "native")
-        )
-        assert reference.max() < 1e-4 and np.median(native) < 0.05, text
+    texts = ["t2", "t4 p2"]
+    is_dense = name.startswith(("llama", "qwen35"))
+    if not is_dense:
+        texts.append("d2 t2 ep")
+    for text in texts:
+        reference = logprobs(folder, text, expected["input_ids"], backend="reference")
+        assert tiny.errors(reference, expected["logits"]).max() < 1e-4, text
+        native = logprobs(folder, text, expected["input_ids"], backend="native")
+        assert np.median(tiny.errors(native, expected["logits"])) < 0.05, text
 
 
 @pytest.mark.parametrize("text", ["t2", "t4", "p2", "t2 p2", "t2 ep", "d2 ep", "d2 p2 ep"])
@@ -90,16 +103,16 @@ def test_shared_checkpoint(shared, name):
 def test_trained_models_draft_and_reuse_prefixes(shared, name, text):
     folder = shared / "checkpoints" / name
     expected = json.loads((folder / "expected.json").read_text())
-    prompts, replies = ([case[key] for case in expected["cases"]] for key in ("prompt_token_ids", "token_ids"))
+    prompts = [case["prompt_token_ids"] for case in expected["cases"]]
+    replies = [case["token_ids"] for case in expected["cases"]]
     with LLM(folder, **layout(text), speculative_config={"num_speculative_tokens": 3}) as llm:
         results = llm.generate(map(tiny.as_prompt, prompts), SamplingParams(temperature=0, max_tokens=40))
         assert [result.outputs[0].token_ids for result in results] == replies
         counts = tiny.metrics(llm)
         rate = 1 + counts["spec_decode_num_accepted_tokens"] / counts["spec_decode_num_drafts"]
         assert rate == pytest.approx(expected["tokens_per_step"], rel=0.05)
-        (again,) = llm.generate(
-            tiny.as_prompt(prompts[1] + replies[1][:35]), SamplingParams(temperature=0, max_tokens=5)
-        )
+        continued = tiny.as_prompt(prompts[1] + replies[1][:35])
+        (again,) = llm.generate(continued, SamplingParams(temperature=0, max_tokens=5))
         assert again.outputs[0].token_ids == replies[1][35:]
 
 
@@ -107,9 +120,8 @@ def test_trained_models_draft_and_reuse_prefixes(shared, name, text):
 @pytest.mark.parametrize("name", ["mimo", "qwen3-next", "qwen3-moe:eagle3"])
 def test_logprobs_never_depend_on_how_a_request_runs(headed, name, text):
     folder, config = headed(name)
-    with LLM(
-        folder, **layout(text), enable_prefix_caching=False, speculative_config={"num_speculative_tokens": 0}
-    ) as llm:
+    no_drafting = {"num_speculative_tokens": 0}
+    with LLM(folder, **layout(text), enable_prefix_caching=False, speculative_config=no_drafting) as llm:
         expected = [llm.generate(prompt, params)[0].outputs for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
     drafting = config | {"num_speculative_tokens": 2}
     with LLM(folder, **layout(text), max_num_batched_tokens=40, speculative_config=drafting) as llm:
@@ -122,24 +134,37 @@ def test_logprobs_never_depend_on_how_a_request_runs(headed, name, text):
 
 @pytest.mark.parametrize("name", ["mimo", "qwen3-moe:eagle3"])
 def test_heads_draft_the_same_across_stages(headed, name):
+    folder, config = headed(name)
+    config = config | {"num_speculative_tokens": 3}
+
     def drafts(text):
+        seen = []
         with LLM(folder, **layout(text), backend="reference", speculative_config=config) as llm:
-            engine, seen = engine_of(llm), []
-            drafter = (engine._replicas[0].engine if text else engine).drafter
-            drafter.propose = lambda chunks: (type(drafter).propose(drafter, chunks), seen.extend(chunks[0].drafts))
+            engine = engine_of(llm)
+            if text:
+                engine = engine._replicas[0].engine
+            propose = engine.drafter.propose
+
+            def propose_and_record(chunks):
+                propose(chunks)
+                seen.extend(chunks[0].drafts)
+
+            engine.drafter.propose = propose_and_record
             llm.generate(PROMPTS[0], PARAMS[2])
         return seen
 
-    folder, config = headed(name)
-    config = config | {"num_speculative_tokens": 3}
-    assert drafts("t2 p3") == drafts("") != []
+    on_one_rank = drafts("")
+    assert on_one_rank != []
+    assert drafts("t2 p3") == on_one_rank
 
 
 def test_large_sums_and_vocabularies(tmp_path):
-    """These take other paths than small ones."""
+    """Large sums are scattered among the ranks, and large matrices are cut at aligned places; small ones are not."""
     model = tiny.build("llama", vocab_size=1100, hidden_size=256, intermediate_size=1056)
     tokens = [4 * token for token in tiny.random_tokens(300)]
-    whole, chunked = (logprobs(tiny.save(model, tmp_path), "t4", tokens, max_num_batched_tokens=n) for n in (512, 50))
+    folder = tiny.save(model, tmp_path)
+    whole = logprobs(folder, "t4", tokens, max_num_batched_tokens=512)
+    chunked = logprobs(folder, "t4", tokens, max_num_batched_tokens=50)
     np.testing.assert_array_equal(whole, chunked)
     assert np.median(tiny.errors(whole, tiny.logits_of(model, tokens))) < 0.01
 
@@ -154,7 +179,8 @@ def test_a_stream_that_is_closed_harms_no_other(saved, text):
         for stream in streams:
             stream.close()
         assert outputs(llm) == expected
-        assert tiny.metrics(llm)["num_requests_running"] == tiny.metrics(llm)["kv_cache_usage_perc"] == 0
+        assert tiny.metrics(llm)["num_requests_running"] == 0
+        assert tiny.metrics(llm)["kv_cache_usage_perc"] == 0
 
 
 @pytest.mark.parametrize("text", ["p2", "d2 ep"])
@@ -169,7 +195,8 @@ def test_an_interrupt_loses_nothing_of_another_request(saved, text, monkeypatch)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("braid.frontend.request.Choice.read", interrupt)
             llm.generate(PROMPTS[1])
-        assert tokens + [token for each in stream for token in each.outputs[0].token_ids] == expected[0][0].token_ids
+        later_tokens = [token for update in stream for token in update.outputs[0].token_ids]
+        assert tokens + later_tokens == expected[0][0].token_ids
         assert outputs(llm) == expected
 
 
@@ -177,7 +204,8 @@ def test_a_popular_prefix_does_not_starve_a_replica(folder):
     with LLM(folder, **layout("d2")) as llm:
         llm.generate(PROMPTS[0])
         llm.generate([PROMPTS[0]] * 30)
-        assert all(each.engine.metrics()["request_success"] > 7 for each in engine_of(llm)._replicas)
+        for replica in engine_of(llm)._replicas:
+            assert replica.engine.metrics()["request_success"] > 7
 
 
 @pytest.mark.parametrize(("text", "backend"), [("t4 ep", "native"), ("d2 p2 ep", "native"), ("d2 t2 ep", "reference")])
@@ -185,21 +213,25 @@ def test_rebalancing_evens_out_skewed_traffic(tmp_path, text, backend):
     model = tiny.build("mimo", n_group=1, topk_group=1, num_experts_per_tok=2)
     for layer in model.model.layers[1:]:
         layer.mlp.gate.e_score_correction_bias[:2] += 1
-    folder, options = tiny.save(model, tmp_path), layout(text) | {"backend": backend, "enable_prefix_caching": False}
+    folder = tiny.save(model, tmp_path)
+    options = layout(text) | {"backend": backend, "enable_prefix_caching": False}
 
     def run(**config):
         with LLM(folder, **options, enable_eplb=True, eplb_config={"window_size": 60, **config}) as llm:
             replies = [outputs(llm) for _ in range(3)]
             if backend == "reference":  # whose products round differently with other rows beside them
-                replies = [[each[0].token_ids for each in reply] for reply in replies]
+                replies = [[choices[0].token_ids for choices in reply] for reply in replies]
             return replies, tiny.metrics(llm), llm.get_expert_load()
 
     expected, before, _ = run()
     replies, after, dump = run(num_redundant_experts=4, step_interval=10)
     assert replies == expected
-    assert before["expert_imbalance"] > 1.5 and before["expert_moves"] == 0
-    assert after["expert_imbalance"] < 1.15 and after["expert_moves"] == dump["num_moves"] > 0
-    assert [layer["layer"] for layer in dump["layers"]] == [1, 2] and dump["num_steps"] == 60
+    assert before["expert_imbalance"] > 1.5
+    assert before["expert_moves"] == 0
+    assert after["expert_imbalance"] < 1.15
+    assert after["expert_moves"] == dump["num_moves"] > 0
+    assert [layer["layer"] for layer in dump["layers"]] == [1, 2]
+    assert dump["num_steps"] == 60
     for layer in dump["layers"]:
         assert sum(layer["expert_tokens"]) == sum(layer["rank_tokens"]) > 0
         assert {expert for held in layer["experts_by_rank"] for expert in held} == set(range(12))
@@ -207,10 +239,9 @@ def test_rebalancing_evens_out_skewed_traffic(tmp_path, text, backend):
 
 @given(st.integers(0, 2**32), st.sampled_from([2, 4, 8]), st.sampled_from([0, 8, 32]), st.floats(0, 1.5))
 def test_placements_hold_every_expert_and_are_even(seed, num_ranks, num_redundant, skew):
-    rng, placement = (
-        np.random.default_rng(seed),
-        ExpertPlacement(64, RankLayout(0, num_ranks, 1, 1, True, num_redundant)),
-    )
+    rng = np.random.default_rng(seed)
+    ranks_layout = RankLayout(tensor_size=num_ranks, whole_experts=True, num_redundant_experts=num_redundant)
+    placement = ExpertPlacement(64, ranks_layout)
     chances = rng.permutation(np.arange(1, 65) ** -skew)
     chosen = rng.choice(64, 5000, p=chances / chances.sum())
     loads = np.bincount(chosen, minlength=64)
@@ -218,23 +249,33 @@ def test_placements_hold_every_expert_and_are_even(seed, num_ranks, num_redundan
     ranks, numbers = placement.assign(chosen)
     assert np.array_equal(placement.experts.reshape(num_ranks, -1)[ranks, numbers], chosen)
     assert set(placement.experts) == set(range(64))
-    least = 0 if num_redundant else loads.max() + np.sort(loads)[: 64 // num_ranks - 1].sum()  # with the hottest expert
-    assert np.bincount(ranks).max() <= 1.15 * max(5000 / num_ranks, least)
+    best_possible = 5000 / num_ranks
+    if num_redundant == 0:  # some rank has the whole of the busiest expert, and at best the idlest ones beside it
+        best_possible = max(best_possible, loads.max() + np.sort(loads)[: 64 // num_ranks - 1].sum())
+    assert np.bincount(ranks).max() <= 1.15 * best_possible
 
 
 @pytest.mark.parametrize("text", ["t2", "t4", "p2", "t4 ep"])
 def test_ranks_read_and_hold_only_their_share(tmp_path, text, monkeypatch, capsys):
-    folder = tiny.save(
-        tiny.build("qwen3-moe", num_experts=32, num_hidden_layers=2, mlp_only_layers=[], num_key_value_heads=4),
-        tmp_path,
-    )
+    model = tiny.build("qwen3-moe", num_experts=32, num_hidden_layers=2, mlp_only_layers=[], num_key_value_heads=4)
+    folder = tiny.save(model, tmp_path)
     flags = [f"--{name.replace('_', '-')}={size}" for name, size in layout(text).items() if name in SIZES.values()]
-    assert main(["inspect", str(folder), "--json", *flags, *["--enable-expert-parallel"] * ("ep" in text)]) == 0
-    facts, read, sizes = json.loads(capsys.readouterr().out), TensorFile.read, []
-    monkeypatch.setattr(TensorFile, "read", lambda self, offset, size: sizes.append(size) or read(self, offset, size))
+    if "ep" in text:
+        flags.append("--enable-expert-parallel")
+    assert main(["inspect", str(folder), "--json", *flags]) == 0
+    facts = json.loads(capsys.readouterr().out)
+
+    read = TensorFile.read
+    sizes = []
+
+    def read_and_record(file, offset, size):
+        sizes.append(size)
+        return read(file, offset, size)
+
+    monkeypatch.setattr(TensorFile, "read", read_and_record)
     with LLM(folder, **layout(text)) as llm:
         for rank, planned in zip(ranks_of(llm).ranks, facts["ranks"], strict=True):
-            held = sum(weight.num_bytes for weight in rank._worker.backend._parameters._matrices)
+            held = sum(weight.num_bytes for weight in rank.worker.backend._parameters._matrices)
             assert held == pytest.approx(planned["weight_bytes"], rel=0.01)
             assert held == pytest.approx(facts["weight_bytes"] / len(facts["ranks"]), rel=0.04)
             assert planned["state_bytes_per_token"] == facts["state_bytes_per_token"] / len(facts["ranks"])

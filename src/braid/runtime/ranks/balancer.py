@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from braid.config.eplb import EplbConfig
 from braid.config.outputs import Metric
 from braid.core.arithmetic import ceil_div
-from braid.ops.placement import ExpertPlacement, rebalance
+from braid.ops.placement import ExpertPlacement
 from braid.ops.sharding import RankLayout, divide
 from braid.runtime.ranks.group import Ranks
 from braid.runtime.ranks.loads import ExpertLoad
 from braid.runtime.ranks.rank import Rank
+from braid.runtime.ranks.rebalance import rebalance
 
 _MARKS_PER_WINDOW = 64  # the window moves in jumps from one mark to the next
 

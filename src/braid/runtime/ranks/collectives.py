@@ -18,146 +18,221 @@ from braid.core.batch import Batch
 from braid.ops.placement import ExpertPlacement
 from braid.ops.sharding import RankLayout, divide
 
-# A stage may wait for as long as its caller pauses. It is the launcher that notices a dead rank.
-_PATIENCE = timedelta(days=20)
 dist: Any = torch.distributed  # which declares no types
-_LARGE = 2**16  # numbers, from which a sum is bound by bandwidth and not by latency
+
+# A stage may wait for as long as its caller pauses. It is the launcher that notices a dead rank.
+_TIMEOUT = timedelta(days=20)
+_LARGE_SUM = 2**16  # from this many numbers on, a sum is bound by bandwidth and not by latency
+_TAG = 0  # of every message, since those between two ranks arrive in order
+_THIS_THREAD = 0  # as the scheduler's functions name it
 
 
 @contextmanager
-def _starting_patient_threads() -> Iterator[None]:
-    """Gloo's thread spins on a lock that the computing thread may hold. If it took that thread's core whenever it woke,
-    a small collective would be several times as slow. Threads inherit the policy that prevents this."""
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Gives the threads that start within it Linux's batch policy, under which one that wakes takes no other's core.
+
+    Gloo's thread spins on a lock that the computing thread may hold. If it took that thread's core whenever it woke, a
+    small collective would be several times as slow. Threads inherit the policy of the thread that starts them.
+    """
     is_changed = False
     with suppress(OSError, AttributeError):  # Linux only
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if os.sched_getscheduler(_THIS_THREAD) == os.SCHED_OTHER:
+            os.sched_setscheduler(_THIS_THREAD, os.SCHED_BATCH, os.sched_param(sched_priority=0))
             is_changed = True
     try:
         yield
     finally:
         if is_changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+            os.sched_setscheduler(_THIS_THREAD, os.SCHED_OTHER, os.sched_param(sched_priority=0))
+
+
+def _connect_gloo(store: Any, rank: int, size: int, address: str) -> Any:
+    """Returns a gloo process group that listens on this address alone, which only gloo's private options allow."""
+    gloo = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = _TIMEOUT
+    options._threads = 1
+    with _new_threads_do_not_preempt():
+        options._devices = [gloo.create_device(hostname=address)]
+        return gloo(store, rank, size, options)
 
 
 class _Group:
-    """Stands apart from the process's default group, which belongs to the user."""
+    """Some ranks that exchange tensors, numbered from 0 within the group.
 
-    def __init__(self, store: Any, ranks: Sequence[int], rank: int, address: str, device: torch.device) -> None:
-        self.rank, self.size = ranks.index(rank), len(ranks)
+    It stands apart from the process's default group, which belongs to the user. A group of one connects to nothing,
+    and must not be asked to exchange.
+    """
+
+    def __init__(self, store: Any, ranks: Sequence[int], *, own_rank: int, address: str, device: torch.device) -> None:
+        self.rank = ranks.index(own_rank)
+        self.size = len(ranks)
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._process_group: Any = None
+        if self.size == 1:
+            return
         store = dist.PrefixStore(f"{list(ranks)}", store)
         if device.type == "cuda":
-            self.library = dist.ProcessGroupNCCL(store, self.rank, self.size, _PATIENCE)
+            self._process_group = dist.ProcessGroupNCCL(store, self.rank, self.size, _TIMEOUT)
         else:
-            gloo = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._timeout, options._threads = _PATIENCE, 1
-            with _starting_patient_threads():
-                options._devices = [gloo.create_device(hostname=address)]
-                self.library = gloo(store, self.rank, self.size, options)
+            self._process_group = _connect_gloo(store, self.rank, self.size, address)
 
-    def exchange(self, rows: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> Tensor:
-        """Consecutive rows go to each rank, and theirs come back in the order of the ranks."""
+    def send(self, x: Tensor, rank: int) -> None:
+        self._process_group.send([x.contiguous()], rank, _TAG).wait()
+
+    def receive_into(self, x: Tensor, rank: int) -> None:
+        self._process_group.recv([x], rank, _TAG).wait()
+
+    def all_to_all(self, rows: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> Tensor:
+        """Sends the next `num_sent[r]` rows to each rank r, and returns the rows that arrive, in the order of ranks."""
         received = rows.new_empty(sum(num_received), *rows.shape[1:])
         if rows.is_cuda:
-            self.library.alltoall_base(received, rows.contiguous(), list(num_received), list(num_sent)).wait()
+            self._process_group.alltoall_base(received, rows.contiguous(), list(num_received), list(num_sent)).wait()
             return received
+
         # Gloo's own all-to-all passes through one more thread, which doubles the time of a small one.
-        sources, targets = rows.contiguous().split(list(num_sent)), received.split(list(num_received))
-        others = [rank for rank in range(self.size) if rank != self.rank]
-        pending = [self.library.recv([targets[rank]], rank, 0) for rank in others if num_received[rank]]
-        pending += [self.library.send([sources[rank]], rank, 0) for rank in others if num_sent[rank]]
+        sources = rows.contiguous().split(list(num_sent))
+        targets = received.split(list(num_received))
+        transfers = []
+        for rank in self._others:
+            if num_received[rank]:
+                transfers.append(self._process_group.recv([targets[rank]], rank, _TAG))
+        for rank in self._others:
+            if num_sent[rank]:
+                transfers.append(self._process_group.send([sources[rank]], rank, _TAG))
         targets[self.rank].copy_(sources[self.rank])
-        for each in pending:
-            each.wait()
+        for transfer in transfers:
+            transfer.wait()
         return received
 
-    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        return self.exchange(torch.cat([rows] * self.size), [len(rows)] * self.size, counts)
+    def all_gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Returns the rows of all ranks, in the order of ranks. Rank r has `counts[r]` of them."""
+        return self.all_to_all(torch.cat([rows] * self.size), [len(rows)] * self.size, counts)
 
 
 class TorchPeers:
+    """The `Collectives` of one rank, on PyTorch's tensors."""
+
     def __init__(self, layout: RankLayout, store: Any, address: str, device_name: str) -> None:
-        """All ranks connect at once. Each listens on its `address`."""
-        device = torch.device("cpu" if device_name == "auto" else device_name)
+        """Connects to the peers, which must all be doing the same. This rank listens on `address`."""
+        self.device = torch.device("cpu" if device_name == "auto" else device_name)
         torch.set_num_threads(1)  # a backend that computes with PyTorch asks for more
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self._store = store  # a store that is written in Python must be kept alive
 
-        def group(name: str, ranks: Sequence[int]) -> Any:
+        def connect(name: str, ranks: Sequence[int]) -> _Group:
             own_store = dist.PrefixStore(name, store)
-            return _Group(own_store, ranks, layout.rank, address, device) if len(ranks) > 1 else None
+            return _Group(own_store, ranks, own_rank=layout.rank, address=address, device=self.device)
 
-        self._store, self.device = store, device  # a store that is written in Python must be kept alive
-        stage, experts = layout.ranks(layout.replica, layout.stage), layout.expert_ranks(layout.stage)
-        spans_replicas = layout.spans_replicas
-        self._stage: _Group = group("stage", stage)
-        self._pipeline: _Group = group(
-            "pipeline", [layout.ranks(layout.replica, each)[layout.tensor_rank] for each in range(layout.pipeline_size)]
-        )
-        self._replicas: _Group = group("replicas", experts[layout.tensor_rank :: len(stage)] * spans_replicas)
-        self._experts: _Group = group("experts", experts) if spans_replicas and len(stage) > 1 else self._replicas
-        self._order = torch.empty(0)  # of the choices that are with their experts, and the counts of their results
-        self._num_back: list[int] = []
-        self._num_here: list[int] = []
+        def counterpart(replica: int, stage: int) -> int:
+            """Returns the rank that has this rank's place in another replica or stage."""
+            return layout.ranks(replica, stage)[layout.tensor_rank]
+
+        # Replicas that share no experts never hear from each other.
+        replicas = range(layout.data_size) if layout.spans_replicas else [layout.replica]
+        stages = range(layout.pipeline_size)
+        self._stage = connect("stage", layout.ranks(layout.replica, layout.stage))
+        self._pipeline = connect("pipeline", [counterpart(layout.replica, stage) for stage in stages])
+        self._replicas = connect("replicas", [counterpart(replica, layout.stage) for replica in replicas])
+        self._experts = self._replicas  # all ranks that share this stage's experts, if replicas do
+        if layout.spans_replicas and layout.tensor_size > 1:
+            self._experts = connect("experts", layout.expert_ranks(layout.stage))
+
+        # What `dispatch` leaves for `combine`.
+        self._choice_order = torch.empty(0)  # the replica's choices, sorted by the rank that computes them
+        self._num_choices_by_rank: list[int] = []  # how many of those each rank computes
+        self._num_rows_by_replica: list[int] = []  # how many rows this rank computes for each replica
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        stage, values = self._stage, x.flatten()
-        if not len(values):
+        """Returns the sum of `x` over the stage's ranks, added in the order of ranks."""
+        stage = self._stage
+        values = x.flatten()
+        if len(values) == 0:
             return x
-        if stage.size == 2 or len(values) < _LARGE:
-            return _sum_in_order(stage.gather(values, [len(values)] * stage.size).view(stage.size, *x.shape))
+        if stage.size == 2 or len(values) < _LARGE_SUM:
+            terms = stage.all_gather(values, [len(values)] * stage.size)
+            return _sum_in_order(terms.view(stage.size, *x.shape))
+        # Each rank sums one part and then shares it: a reduce-scatter, and an all-gather.
         counts = [len(part) for part in divide(len(values), stage.size)]
-        terms = stage.exchange(values, counts, [counts[stage.rank]] * stage.size)
-        return stage.gather(_sum_in_order(terms.view(stage.size, -1)), counts).view(x.shape)
+        terms = stage.all_to_all(values, counts, [counts[stage.rank]] * stage.size)
+        own_part = _sum_in_order(terms.view(stage.size, -1))
+        return stage.all_gather(own_part, counts).view(x.shape)
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        if not len(x):
+        """Returns the columns of all the stage's ranks, side by side. Rank r has `widths[r]` of them."""
+        num_rows = len(x)
+        if num_rows == 0:
             return x.new_empty(0, sum(widths))
-        counts = [len(x) * width for width in widths]
-        return torch.cat([part.view(len(x), -1) for part in self._stage.gather(x.flatten(), counts).split(counts)], 1)
+        counts = [num_rows * width for width in widths]
+        parts = self._stage.all_gather(x.flatten(), counts).split(counts)
+        return torch.cat([part.view(num_rows, -1) for part in parts], dim=1)
 
     def send(self, x: Tensor) -> None:
+        """Sends the batch's rows to the next stage."""
         if len(x):
-            self._pipeline.library.send([x.contiguous()], self._pipeline.rank + 1, 0).wait()
+            self._pipeline.send(x, self._pipeline.rank + 1)
 
     def receive(self, batch: Batch, width: int) -> Tensor:
+        """Returns the batch's rows from the stage before."""
         x = torch.empty(len(batch.token_ids), width, dtype=torch.float32, device=self.device)
         if len(x):
-            self._pipeline.library.recv([x], self._pipeline.rank - 1, 0).wait()
+            self._pipeline.receive_into(x, self._pipeline.rank - 1)
         return x
 
     def dispatch(self, x: Tensor, routing: Tensor, placement: ExpertPlacement) -> tuple[Tensor, Tensor]:
-        """A stage's ranks all have their replica's rows, so each sends only to its counterparts in other replicas."""
-        top_k, stride = routing.shape[1] // 2, placement.tensor_size
+        """Returns a row for each choice of an expert that this rank computes, and the routing of those rows.
+
+        A row of `routing` holds a token's experts and then their weights. A row of the returned routing holds one
+        expert, by its number on this rank, with a weight of 1: `combine` applies the real weights.
+        """
+        top_k = routing.shape[1] // 2
         ranks, numbers = placement.assign(routing[:, :top_k].long().cpu().numpy().ravel())
         order = np.argsort(ranks, kind="stable")
-        self._order = torch.from_numpy(order).to(x.device)
-        self._num_back = np.bincount(ranks, minlength=placement.num_ranks).tolist()
-        own, counts = (
-            order[ranks[order] % stride == placement.rank % stride],
-            self._num_back[placement.rank % stride :: stride],
-        )
-        rows = torch.cat([x[torch.from_numpy(own // top_k)], torch.from_numpy(numbers[own, None]).to(x)], 1)
-        self._num_here = counts
+        self._choice_order = torch.from_numpy(order).to(x.device)
+        self._num_choices_by_rank = np.bincount(ranks, minlength=placement.num_ranks).tolist()
+
+        # A stage's ranks all have their replica's rows, so each sends only to its counterparts in other replicas.
+        tensor_size = placement.tensor_size
+        tensor_rank = placement.rank % tensor_size
+        choices = order[ranks[order] % tensor_size == tensor_rank]
+        num_sent = self._num_choices_by_rank[tensor_rank::tensor_size]  # by replica
+        inputs = x[torch.from_numpy(choices // top_k)]
+        rows = torch.cat([inputs, torch.from_numpy(numbers[choices, None]).to(x)], dim=1)  # the expert's number is last
         if placement.spans_replicas:
-            ones = [1] * len(counts)
-            self._num_here = self._replicas.exchange(torch.tensor(counts, device=x.device), ones, ones).tolist()
-            rows = self._replicas.exchange(rows, counts, self._num_here)
-        return rows[:, :-1].contiguous(), torch.cat([rows[:, -1:], torch.ones_like(rows[:, -1:])], 1)
+            ones = [1] * len(num_sent)
+            counts = self._replicas.all_to_all(torch.tensor(num_sent, device=x.device), ones, ones)
+            self._num_rows_by_replica = counts.tolist()
+            rows = self._replicas.all_to_all(rows, num_sent, self._num_rows_by_replica)
+        else:
+            self._num_rows_by_replica = num_sent
+
+        experts = rows[:, -1:]
+        return rows[:, :-1].contiguous(), torch.cat([experts, torch.ones_like(experts)], dim=1)
 
     def combine(self, results: Tensor, routing: Tensor, placement: ExpertPlacement) -> Tensor:
-        """Results come back one by one and are summed in routing order, so that no placement shows in the sum."""
-        if not len(routing) and not placement.spans_replicas:
+        """Returns each token's weighted sum of its experts' results, given this rank's results for the last dispatch.
+
+        Results come back one by one and are summed in routing order, so that no placement shows in the sum.
+        """
+        num_tokens = len(routing)
+        if num_tokens == 0 and not placement.spans_replicas:
             return results
-        parts = [part for part in results.split(self._num_here) for _ in range(placement.tensor_size)]
-        group, top_k = self._experts if placement.spans_replicas else self._stage, routing.shape[1] // 2
-        returned = group.exchange(torch.cat(parts), [len(part) for part in parts], self._num_back)
-        terms = returned[self._order.argsort()].unflatten(0, (len(routing), top_k)) * routing[:, top_k:, None]
+        # Every rank of a replica's stage gets the results for that replica.
+        parts = []
+        for part in results.split(self._num_rows_by_replica):
+            parts += [part] * placement.tensor_size
+        group = self._experts if placement.spans_replicas else self._stage
+        returned = group.all_to_all(torch.cat(parts), [len(part) for part in parts], self._num_choices_by_rank)
+
+        top_k = routing.shape[1] // 2
+        outputs = returned[self._choice_order.argsort()].unflatten(0, (num_tokens, top_k))  # [tokens, top_k, width]
+        terms = outputs * routing[:, top_k:, None]
         return _sum_in_order(terms.transpose(0, 1))
 
 
 def _sum_in_order(terms: Tensor) -> Tensor:
+    """Returns the sum over the first dimension, added from first to last. It may overwrite the first term."""
     total = terms[0].contiguous()
     for term in terms[1:]:
         total += term

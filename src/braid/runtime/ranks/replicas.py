@@ -8,8 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from braid.engine.core import Engine
-from braid.engine.sequence import Sequence
+from braid.engine import Engine, Sequence
 from braid.errors import EngineError
 from braid.runtime.ranks.balancer import Balancer
 from braid.runtime.ranks.group import Ranks
@@ -19,32 +18,115 @@ _SLACK = 4  # a replica with a sequence's prefix may have this many more than tw
 
 @dataclass(eq=False)
 class _Replica:
+    """One engine, and what is kept for it while its thread is in a step."""
+
     engine: Engine
-    metrics: dict[str, float]  # as of when it last rested
-    sequences: set[Sequence] = field(default_factory=set)
-    arrivals: list[Sequence] = field(default_factory=list)  # for when it rests
-    advanced: list[Sequence] | None = None  # by a step that has not been reported
+    metrics: dict[str, float]  # as of when it was last between steps
+    sequences: set[Sequence] = field(default_factory=set)  # all that were routed to it and are still open
+    arrivals: list[Sequence] = field(default_factory=list)  # those of them that the engine has yet to be given
+    advanced: list[Sequence] | None = None  # the result of a step that has not been reported
 
 
 class Replicas:
+    """An `EngineLike` that routes each sequence to one of several engines, and steps them all at once."""
+
     def __init__(self, engines: list[Engine], ranks: Ranks, balancer: Balancer | None) -> None:
         self._replicas = [_Replica(engine, engine.metrics()) for engine in engines]
-        self._ranks, self._balancer, self._in_lockstep = ranks, balancer, engines[0].in_lockstep
-        self._stepping: set[_Replica] = set()  # only their threads may touch their engines
-        self._changed = threading.Condition()
-        self._round = threading.Barrier(len(engines) if self._in_lockstep else 1)
-        self._error: Exception | None = None
-        self._has_ended = self._has_lost_report = False
+        self._ranks = ranks
+        self._balancer = balancer
+        self._in_lockstep = engines[0].in_lockstep
+        self._stepping: set[_Replica] = set()  # only their own threads may touch their engines
+        self._changed = threading.Condition()  # notified when `_stepping` or `_has_ended` changes
+        self._step_end = threading.Barrier(len(engines) if self._in_lockstep else 1)
+        self._error: Exception | None = None  # the first that a step raised
+        self._has_ended = False
+        self._may_have_lost_report = False
         ranks.on_end(self._end)
         for replica in self._replicas:
             threading.Thread(target=self._run, args=(replica,), name="braid-replica", daemon=True).start()
 
-    def _end(self) -> None:
+    @property
+    def has_work(self) -> bool:
+        if self._has_ended:
+            return False
+        return any(replica.arrivals or replica.engine.has_work for replica in self._replicas)
+
+    @property
+    def accepted_by_position(self) -> list[int]:
+        by_replica = [replica.engine.accepted_by_position for replica in self._replicas]
+        return [sum(counts) for counts in zip(*by_replica, strict=True)]
+
+    def add(self, sequence: Sequence) -> None:
+        """Routes a sequence to the replica that has most of its prefix, unless that is far busier than another."""
+
+        def merit(replica: _Replica) -> tuple[int, int]:
+            cache = replica.engine.cache
+            num_cached = cache.num_reusable(sequence.token_ids, sequence.first_logit_position, sequence.cache_salt)
+            return num_cached, -len(replica.sequences)
+
+        fewest = min(len(replica.sequences) for replica in self._replicas)
+        eligible = [replica for replica in self._replicas if len(replica.sequences) <= 2 * fewest + _SLACK]
+        chosen = max(eligible, key=merit)
+        chosen.sequences.add(sequence)
+        chosen.arrivals.append(sequence)
+
+    def finish(self, sequence: Sequence, reason: str) -> None:
+        """Ends a sequence, once its replica is between steps."""
+        for replica in self._replicas:
+            if sequence in replica.sequences:
+                self._wait_for_engine(replica).finish(sequence, reason)
+                replica.sequences.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Starts a step on each idle replica that has work, and returns the sequences that have advanced.
+
+        It returns when any replica has ended a step, or in lockstep when all have.
+        """
+        if self._may_have_lost_report and not self._has_ended:
+            return self._report_everything()
+        due = self._due_replicas()
+        self._refresh_metrics()
         with self._changed:
-            self._has_ended = True
+            if not self._has_ended:
+                self._stepping.update(due)
             self._changed.notify_all()
+            self._changed.wait_for(self._can_report)
+            reporting = self._reporting_replicas()
+        if self._has_ended:
+            self._ranks.close()  # waits until they are gone
+            raise EngineError(str(self._error or self._ranks.failure)) from self._error
+
+        advanced = []
+        for replica in reporting:
+            assert replica.advanced is not None
+            # A sequence may have been finished from outside since the step.
+            advanced += [sequence for sequence in replica.advanced if sequence in replica.sequences]
+            replica.advanced = None
+        return advanced
+
+    def restart(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Recovers from an interrupt without waiting, since steps run on other threads and come to no harm.
+
+        The interrupt may have lost a step's report, so the next `step` reports every sequence.
+        """
+        self._may_have_lost_report = True
+        return []
+
+    def reset_prefix_cache(self) -> None:
+        for replica in self._replicas:
+            self._wait_for_engine(replica).reset_prefix_cache()
+
+    def metrics(self) -> dict[str, float]:
+        """Returns the sums over all replicas, but the mean of their caches' usage. It waits for no step."""
+        self._refresh_metrics()
+        by_replica = [replica.metrics for replica in self._replicas]
+        totals = {name: sum(metrics[name] for metrics in by_replica) for name in by_replica[0]}
+        totals["num_requests_waiting"] += sum(len(replica.arrivals) for replica in self._replicas)
+        totals["kv_cache_usage_perc"] = fmean(metrics["kv_cache_usage_perc"] for metrics in by_replica)
+        return totals
 
     def _run(self, replica: _Replica) -> None:
+        """Runs on a replica's thread: takes a step each time that it is put in `_stepping`, until the ranks end."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: replica in self._stepping or self._has_ended)
@@ -52,92 +134,54 @@ class Replicas:
                     return
             try:
                 replica.advanced = replica.engine.step()
-                if self._round.wait() == 0 and self._balancer:
+                is_leader = self._step_end.wait() == 0  # true on one of the threads that meet here
+                if is_leader and self._balancer:
                     self._balancer.step()
             except Exception as error:
                 self._error = self._error or error
-                self._round.abort()
+                self._step_end.abort()
                 self._ranks.close()
             with self._changed:
                 self._stepping.remove(replica)
                 self._changed.notify_all()
 
-    def _rest(self, replica: _Replica) -> Engine:
-        """Waits for the end of its step."""
+    def _end(self) -> None:
         with self._changed:
-            self._changed.notify_all()  # in case an interrupt came before it was woken
+            self._has_ended = True
+            self._changed.notify_all()
+
+    def _wait_for_engine(self, replica: _Replica) -> Engine:
+        """Returns a replica's engine once it is between steps and has been given its arrivals."""
+        with self._changed:
+            self._changed.notify_all()  # in case an interrupt came before its thread was woken
             self._changed.wait_for(lambda: replica not in self._stepping)
         while replica.arrivals:
             replica.engine.add(replica.arrivals.pop(0))
         return replica.engine
 
-    @property
-    def has_work(self) -> bool:
-        return not self._has_ended and any(each.arrivals or each.engine.has_work for each in self._replicas)
-
-    @property
-    def accepted_by_position(self) -> list[int]:
-        return list(map(sum, zip(*(each.engine.accepted_by_position for each in self._replicas), strict=True)))
-
-    def add(self, sequence: Sequence) -> None:
-        """To the replica that has most of its prefix, unless that is far busier than another."""
-
-        def merit(replica: _Replica) -> tuple[int, int]:
-            cache = replica.engine.cache
-            num_held = cache.num_reusable(sequence.token_ids, sequence.first_logit_position, sequence.cache_salt)
-            return num_held, -len(replica.sequences)
-
-        limit = 2 * min(len(each.sequences) for each in self._replicas) + _SLACK
-        chosen = max((each for each in self._replicas if len(each.sequences) <= limit), key=merit)
-        chosen.sequences.add(sequence)
-        chosen.arrivals.append(sequence)
-
-    def finish(self, sequence: Sequence, reason: str) -> None:
-        for replica in self._replicas:
-            if sequence in replica.sequences:
-                self._rest(replica).finish(sequence, reason)
-                replica.sequences.remove(sequence)
-
-    def step(self) -> list[Sequence]:
-        """Returns when any replica has ended a step. In lockstep, that is when all have."""
-        if self._has_lost_report and not self._has_ended:
-            for replica in self._replicas:
-                self._rest(replica)
-                replica.advanced = None
-            self._has_lost_report = False
-            return [sequence for replica in self._replicas for sequence in replica.sequences]
-        resting = [each for each in self._replicas if each not in self._stepping and each.advanced is None]
-        due = [each for each in resting if self._rest(each).has_work or self._in_lockstep]
-        self.metrics()
-        with self._changed:
-            self._stepping.update(() if self._has_ended else due)
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._stepping or (not self._in_lockstep and self._reporting()))
-            reporting = self._reporting()
-        if self._has_ended:
-            self._ranks.close()  # waits until they are gone
-            raise EngineError(str(self._error or self._ranks.failure)) from self._error
-        advanced = [sequence for each in reporting for sequence in each.advanced or () if sequence in each.sequences]
-        for replica in reporting:
-            replica.advanced = None
-        return advanced
-
-    def _reporting(self) -> list[_Replica]:
-        return [each for each in self._replicas if each.advanced is not None and each not in self._stepping]
-
-    def restart(self, sequences: list[Sequence]) -> list[Sequence]:
-        """An interrupt harms no step here, and waits for none. It may have lost a report, so the next one has all."""
-        self._has_lost_report = True
-        return []
-
-    def reset_prefix_cache(self) -> None:
-        for replica in self._replicas:
-            self._rest(replica).reset_prefix_cache()
-
-    def metrics(self) -> dict[str, float]:
+    def _refresh_metrics(self) -> None:
         for replica in self._replicas:
             if replica not in self._stepping:
-                replica.metrics = self._rest(replica).metrics()
-        totals = {name: sum(each.metrics[name] for each in self._replicas) for name in self._replicas[0].metrics}
-        totals["num_requests_waiting"] += sum(len(each.arrivals) for each in self._replicas)
-        return totals | {"kv_cache_usage_perc": fmean(each.metrics["kv_cache_usage_perc"] for each in self._replicas)}
+                replica.metrics = self._wait_for_engine(replica).metrics()
+
+    def _due_replicas(self) -> list[_Replica]:
+        """Returns the replicas that should start a step. In lockstep, those without work join with an empty batch."""
+        idle = [replica for replica in self._replicas if replica not in self._stepping and replica.advanced is None]
+        return [replica for replica in idle if self._wait_for_engine(replica).has_work or self._in_lockstep]
+
+    def _reporting_replicas(self) -> list[_Replica]:
+        """Returns the replicas that have ended a step which has not been reported."""
+        return [replica for replica in self._replicas if replica.advanced is not None and replica not in self._stepping]
+
+    def _can_report(self) -> bool:
+        if not self._stepping:
+            return True
+        return not self._in_lockstep and bool(self._reporting_replicas())
+
+    def _report_everything(self) -> list[Sequence]:
+        """Waits for all steps under way, and returns every open sequence in place of their reports."""
+        for replica in self._replicas:
+            self._wait_for_engine(replica)
+            replica.advanced = None
+        self._may_have_lost_report = False
+        return [sequence for replica in self._replicas for sequence in replica.sequences]
