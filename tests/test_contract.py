@@ -17,8 +17,12 @@ PARAMS = [
     scope="module", params=["llama-odd", "qwen3-moe", "granite-moe:Q5_0", "mimo", "qwen3-next", "qwen3.5-moe"]
 )
 def path(request, saved, tmp_path_factory):
+    """A tiny model's folder, or its GGUF file in the format after the colon."""
     name, _, kind = request.param.partition(":")
-    return tiny.to_gguf(saved(name)[1], tmp_path_factory.mktemp("gguf") / "a.gguf", kind) if kind else saved(name)[1]
+    _, folder = saved(name)
+    if kind:
+        return tiny.to_gguf(folder, tmp_path_factory.mktemp("gguf") / "a.gguf", kind)
+    return folder
 
 
 def choices(results):
@@ -26,7 +30,7 @@ def choices(results):
 
 
 def smallest_cache(path, **options):
-    """Bytes enough for one sequence of the longest length, and hardly more."""
+    """Returns a cache size that is enough for one sequence of the longest length, and hardly more."""
     size = 2**14
     while True:
         try:
@@ -58,6 +62,23 @@ def test_logprobs_never_depend_on_how_a_request_runs(path, isa):
         crowded = LLM(path, kv_cache_memory_bytes=smallest_cache(path, **options), **options)
         assert choices(crowded.generate(PROMPTS, PARAMS)) == expected
         assert tiny.metrics(crowded)["num_preemptions"] > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "mimo", "qwen3-next"])
+def test_many_threads_give_the_bits_of_one_over_a_long_context(saved, name):
+    """Threads outnumber the heads here, so only the context and the rows are left to divide among them."""
+    _, folder = saved(name)
+    prompt = tiny.as_prompt(tiny.random_tokens(4100))
+    params = SamplingParams(temperature=0, max_tokens=8, logprobs=3, prompt_logprobs=0, ignore_eos=True)
+
+    def generate(num_threads):
+        with LLM(folder, num_threads=num_threads, hf_overrides={"max_position_embeddings": 8192}) as llm:
+            return llm.generate(prompt, params)[0]
+
+    expected = generate(num_threads=1)
+    result = generate(num_threads=16)
+    assert result.prompt_logprobs == expected.prompt_logprobs
+    assert result.outputs == expected.outputs
 
 
 def test_decoding_and_prefill_agree(path):

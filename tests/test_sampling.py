@@ -14,12 +14,15 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 
 def sample(name, logits, draws):
-    backend, table = create_backend(name, Setup("cpu", 2)), floats([logits])
+    """Has the backend of this name make all the draws from one row of logits."""
+    backend = create_backend(name, Setup("cpu", 2))
+    table = floats([logits])
     forward = backend.compile(lambda ops, batch: ops.embed(table, batch, 1.0))
     return backend.sample(forward(rows_batch([0] * len(draws))), draws)
 
 
 def keys(count):
+    """Returns the noise keys of consecutive positions."""
     return [position * 0x9E3779B97F4A7C15 % 2**64 for position in range(count)]
 
 
@@ -37,11 +40,14 @@ def test_frequencies_follow_the_distribution(cuts):
         ]
     )
     expected = 40000 * warpers(None, torch.tensor(logits[None]))[0].softmax(0).numpy()
-    samples = sample("native", logits, [Draw(0.8, key=key, **cuts) for key in keys(40000)])
-    counts, kept = np.bincount([each.token for each in samples], minlength=37), expected > 0
+    samples = sample("native", logits, [Draw(temperature=0.8, key=key, **cuts) for key in keys(40000)])
+    counts = np.bincount([drawn.token for drawn in samples], minlength=37)
+    kept = expected > 0
     assert not counts[~kept].any()
-    freedom = kept.sum() - 1
-    assert ((counts - expected)[kept] ** 2 / expected[kept]).sum() < freedom + 4 * (2 * freedom) ** 0.5
+    # Pearson's chi-squared statistic has a mean of the degrees of freedom, and a variance of twice that.
+    chi_squared = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
+    degrees_of_freedom = kept.sum() - 1
+    assert chi_squared < degrees_of_freedom + 4 * (2 * degrees_of_freedom) ** 0.5
 
 
 @pytest.mark.parametrize("size", [3, 1001, 250_000])
@@ -65,7 +71,8 @@ def test_native_draws_what_the_reference_draws(size):
         for key in keys(24 if size > 2000 else 200)
     ]
     for got, expected in zip(sample("native", logits, draws), sample("reference", logits, draws), strict=True):
-        assert (got.token, got.logprobs.rank) == (expected.token, expected.logprobs.rank)
+        assert got.token == expected.token
+        assert got.logprobs.rank == expected.logprobs.rank
         assert got.logprobs.logprob == pytest.approx(expected.logprobs.logprob, abs=1e-4)
         np.testing.assert_array_equal(got.logprobs.top_tokens, expected.logprobs.top_tokens)
         np.testing.assert_allclose(got.logprobs.top_logprobs, expected.logprobs.top_logprobs, atol=1e-4)
@@ -73,5 +80,5 @@ def test_native_draws_what_the_reference_draws(size):
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_no_token_comes_from_broken_logits(backend):
-    assert sample(backend, [1.0, np.nan, 2.0], [Draw(), Draw(1.0)]) == [(-1, None)] * 2
+    assert sample(backend, [1.0, np.nan, 2.0], [Draw(), Draw(temperature=1.0)]) == [(-1, None)] * 2
     assert sample(backend, [1.0, 2.0], [Draw(biases=[(0, -np.inf), (1, -np.inf)])]) == [(-1, None)]

@@ -31,24 +31,23 @@ GIB = 2**30
             "sys/fs/cgroup/memory/memory.stat": f"cache 5\ntotal_rss {GIB}",
         },
     ],
+    ids=["cgroup-v2", "cgroup-v1"],
 )
-def test_container_limits(files, tmp_path, monkeypatch):
+def test_container_limits_bound_cores_and_memory(files, tmp_path, monkeypatch):
     def write(files):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
-    write(
-        {
-            f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}"
-            for cpu in range(16)
-        }
-    )
+    for cpu in range(16):  # eight cores of two threads
+        write({f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}"})
     write({"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 * GIB // 1024} kB"})
-    assert (system.usable_cores(tmp_path), system.available_memory(tmp_path)) == (8, 8 * GIB)
+    assert system.usable_cores(tmp_path) == 8
+    assert system.available_memory(tmp_path) == 8 * GIB
     write(files)
-    assert (system.usable_cores(tmp_path), system.available_memory(tmp_path)) == (3, 2 * GIB)
+    assert system.usable_cores(tmp_path) == 3
+    assert system.available_memory(tmp_path) == 2 * GIB
 
 
 def test_threads_spread_over_sockets_only_when_they_must(tmp_path, monkeypatch):
@@ -58,20 +57,26 @@ def test_threads_spread_over_sockets_only_when_they_must(tmp_path, monkeypatch):
         (folder / "topology").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 64},{cpu % 64 + 64}")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(128)), raising=False)
-    first, second = [*range(32), *range(64, 96)], [*range(32, 64), *range(96, 128)]
+    first = [*range(32), *range(64, 96)]
+    second = [*range(32, 64), *range(96, 128)]
     assert system.place_threads(32, tmp_path) == ([], [])
     assert system.place_threads(48, tmp_path) == ([first] * 24 + [second] * 24, [0, 1])
+
     bound = []
     monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: bound.append(sorted(cpus)), raising=False)
-    assert [system.take_share(*each, tmp_path) for each in ((1, 2), (1, 4), (0, 100))] == [32, 16, 1]
+    assert system.take_share(index=1, count=2, root=tmp_path) == 32
+    assert system.take_share(index=1, count=4, root=tmp_path) == 16
+    assert system.take_share(index=0, count=100, root=tmp_path) == 1
     assert bound == [second, first[16:32] + first[48:]]
+
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(second), raising=False)
     assert system.place_threads(64, tmp_path) == ([], [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are bound only on Linux")
 def test_64_placed_threads_give_the_same_bits(llm, folder, monkeypatch, caplog):
-    cpu, prompt = max(os.sched_getaffinity(0)), {"prompt_token_ids": list(range(200))}
+    cpu = max(os.sched_getaffinity(0))
+    prompt = {"prompt_token_ids": list(range(200))}
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
     monkeypatch.setattr(system, "place_threads", lambda count: system.ThreadPlacement([[cpu]] * count, [0]))
     before = set(os.listdir("/proc/self/task"))
