@@ -61,7 +61,7 @@ class Replicas:
 
         def merit(replica: _Replica) -> tuple[int, int]:
             cache = replica.engine.cache
-            num_cached = cache.num_reusable(sequence.token_ids, sequence.first_logit_position, sequence.cache_salt)
+            num_cached = cache.num_reusable(sequence.key_ids, sequence.first_logit_position, sequence.cache_salt)
             return num_cached, -len(replica.sequences)
 
         fewest = min(len(replica.sequences) for replica in self._replicas)
