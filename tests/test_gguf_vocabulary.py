@@ -1,0 +1,120 @@
+"""Each pre-tokenizer that a GGUF file can name cuts, merges and opens text as its models' tokenizers do."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Regex, decoders, pre_tokenizers
+
+from braid import BraidError
+from braid.checkpoint import Config
+from braid.text.gguf_vocabulary import build_tokenizer
+
+# "abc" is a token that the merges cannot reach, because they join "b" and "c" first.
+TOKENS = ["<s>", "ab", "bc", "abc", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+MERGES = ["b c", "a b", "ab c"]
+NORMAL = 1
+CONTROL = 3
+
+# The patterns with which the models' own tokenizers cut text.
+PUBLISHED_PATTERNS = {
+    "tekken": (
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+        r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    "glm4": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+
+
+def tokenizer_for(pre, **settings):
+    values = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": TOKENS,
+        "token_type": [CONTROL] + [NORMAL] * (len(TOKENS) - 1),
+        "merges": MERGES,
+        "bos_token_id": 0,
+        **settings,
+    }
+    metadata = Config({f"tokenizer.ggml.{key}": value for key, value in values.items()}, "a.gguf")
+    tokenizer, _ = build_tokenizer(metadata)
+    return tokenizer
+
+
+def words_of(pre, text):
+    pieces = tokenizer_for(pre).pre_tokenizer.pre_tokenize_str(text)
+    return [decoders.ByteLevel().decode([piece]) for piece, _ in pieces]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("parseHTTPReply toJSON", ["parse", "HTTPReply", " to", "JSON"]),
+        ("привет ПриветМир", ["привет", " Привет", "Мир"]),
+        ("it'sure I'LL", ["it", "'sure", " I", "'LL"]),
+        ("in 2025", ["in", " ", "2", "0", "2", "5"]),
+        ("x;\n// y", ["x", ";\n//", " y"]),
+        ("cafe\u0301s 你好", ["cafe\u0301s", " 你好"]),
+        ("a   b \n\n c", ["a", "  ", " b", " \n\n", " c"]),
+    ],
+)
+def test_tekken_cuts_at_capitals_and_at_every_digit(text, expected):
+    assert words_of("tekken", text) == expected
+
+
+@pytest.mark.parametrize("pre", ["glm4", "chatglm-bpe"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("parseHTTPReply toJSON", ["parseHTTPReply", " toJSON"]),
+        ("it'sure I'LL", ["it", "'s", "ure", " I", "'LL"]),
+        ("in 2025", ["in", " ", "202", "5"]),
+        ("x;\n// y", ["x", ";\n", "//", " y"]),
+        ("cafe\u0301s 你好", ["cafe", "\u0301s", " 你好"]),
+        ("a   b \n\n c", ["a", "  ", " b", " \n\n", " c"]),
+    ],
+)
+def test_glm_cuts_at_contractions_and_at_every_third_digit(pre, text, expected):
+    assert words_of(pre, text) == expected
+
+
+@pytest.mark.parametrize("pre", PUBLISHED_PATTERNS)
+@given(st.text("aAsSlLéÉǅʰ你\u0301'/;1٣ \t\r\n", max_size=20))
+def test_any_text_is_cut_as_by_the_published_pattern(pre, text):
+    published = pre_tokenizers.Split(Regex(PUBLISHED_PATTERNS[pre]), behavior="isolated")
+    assert words_of(pre, text) == [word for word, _ in published.pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [("tekken", ["abc"]), ("glm4", ["abc"]), ("llama3", ["abc"]), ("chatglm-bpe", ["a", "bc"]), ("qwen2", ["a", "bc"])],
+)
+def test_whether_a_word_that_is_a_token_skips_the_merges(pre, expected):
+    tokenizer = tokenizer_for(pre)
+    assert tokenizer.encode("abc", add_special_tokens=False).tokens == expected
+    assert tokenizer.encode("abcd", add_special_tokens=False).tokens == ["a", "bc", "d"]
+
+
+@pytest.mark.parametrize(
+    ("pre", "default"), [("tekken", [0]), ("llama3", [0]), ("glm4", []), ("chatglm-bpe", []), ("qwen2", [])]
+)
+def test_bos_follows_the_file_and_otherwise_the_pre_tokenizer(pre, default):
+    assert tokenizer_for(pre).encode("").ids == default
+    assert tokenizer_for(pre, add_bos_token=True).encode("").ids == [0]
+    assert tokenizer_for(pre, add_bos_token=False).encode("").ids == []
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"), [("tekken", "e\u0301"), ("glm4", "e\u0301"), ("chatglm-bpe", "e\u0301"), ("qwen2", "\u00e9")]
+)
+def test_whether_text_is_normalized(pre, expected):
+    tokenizer = tokenizer_for(pre)
+    assert tokenizer.decode(tokenizer.encode("e\u0301").ids) == expected
+
+
+def test_an_unknown_pre_tokenizer_is_refused_with_the_known_ones():
+    with pytest.raises(BraidError, match=r"tokenizer\.ggml\.pre.*tekken"):
+        tokenizer_for("other")
