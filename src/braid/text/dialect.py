@@ -1,7 +1,6 @@
 """What a chat template can express, and how its model writes reasoning and tool calls."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,68 +9,109 @@ from typing import Any, Literal
 from braid.errors import BraidError
 from braid.text import template
 
-THINK, THINK_END, CALL, CALL_END = "<think>", "</think>", "<tool_call>", "</tool_call>"
+THINK = "<think>"
+THINK_END = "</think>"
+CALL = "<tool_call>"
+CALL_END = "</tool_call>"
 CALL_LIST = "<|tool_call|>"
 MARKERS = (THINK, THINK_END, CALL, CALL_END, CALL_LIST)
 
+# How a model writes its tool calls:
+#   json       <tool_call>{"name": ..., "arguments": {...}}</tool_call>, once for each call
+#   xml        <tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>, likewise
+#   json_list  <|tool_call|>[{"name": ..., "arguments": {...}}, ...], with all the calls in one list
 CallForm = Literal["json", "xml", "json_list"]
-Start = Literal["thinking", "open", "answer"]  # of a reply; an open one may begin with THINK
+
+# Where a reply starts: inside its reasoning, where it may still begin with THINK, or in its answer.
+Start = Literal["thinking", "open", "answer"]
 
 Tools = Sequence[Mapping[str, Any]]  # as OpenAI has them: {"type": "function", "function": {"name", "parameters"}}
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """The conventions of one chat template and its model."""
+
     call_form: CallForm = "json"
     padding: str = "\n"  # on both sides of an XML value
-    reasons: bool = False
-    lists_tools: bool = False
-    writes_calls: bool = False
-    takes_late_system: bool = True
+    reasons: bool = False  # the model may write its reasoning between THINK and THINK_END
+    lists_tools: bool = False  # the template tells the model of the tools
+    writes_calls: bool = False  # the template writes out the calls of earlier turns
+    takes_late_system: bool = True  # the template keeps system messages after the first message
 
     def start_after(self, prompt: str, continued: str | None = None) -> Start:
-        """`continued` is the reply so far, if the prompt ends inside one."""
-        if prompt.rstrip().endswith(THINK) or (continued and continued.rfind(THINK) > continued.rfind(THINK_END)):
+        """Returns where the reply to a prompt starts. `continued` is the reply so far, if the prompt ends in one."""
+        prompt = prompt.rstrip()
+        if prompt.endswith(THINK):
             return "thinking"
-        return "open" if self.reasons and continued is None and not prompt.rstrip().endswith(THINK_END) else "answer"
+        if continued is not None:
+            is_in_reasoning = continued.rfind(THINK) > continued.rfind(THINK_END)
+            return "thinking" if is_in_reasoning else "answer"
+        if self.reasons and not prompt.endswith(THINK_END):
+            return "open"
+        return "answer"
 
     def write_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """For a template that drops them, which is never an XML one."""
+        """Returns calls as the model writes them, for a template that drops them. No XML template does."""
         objects = [
-            json.dumps({"name": each["name"], "arguments": each["arguments"]}, ensure_ascii=False) for each in calls
+            json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False) for call in calls
         ]
         if self.call_form == "json_list":
             return f"{CALL_LIST}[{', '.join(objects)}]"
-        return "\n".join(f"{CALL}\n{each}\n{CALL_END}" for each in objects)
+        return "\n".join(f"{CALL}\n{text}\n{CALL_END}" for text in objects)
 
     def describe_tools(self, tools: Tools) -> str:
-        """For a template that has no place for them."""
+        """Returns instructions that tell the model of the tools, for a template that has no place for them."""
         listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         example = self.write_calls([{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}])
         return f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
 
 
+_QUESTION = {"role": "user", "content": "Question"}
+
+
 @lru_cache(maxsize=16)
 def detect(source: str) -> Dialect:
-    """Tries the template on small conversations."""
-
-    def rendered(*messages: Mapping[str, Any], **variables: Any) -> str:
-        try:
-            return template.render(source, {"messages": messages, "bos_token": "", "eos_token": "", **variables})
-        except BraidError:
-            return ""
-
-    question = {"role": "user", "content": "Question"}
-    systems = [{"role": "system", "content": f"Rule{number}"} for number in range(3)]
-    with_systems = rendered(systems[0], systems[1], question, systems[2], question)
-    function = {"name": "probe_function", "description": "", "parameters": {"type": "object", "properties": {}}}
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe_call", "arguments": {"key": "Value"}}}
-    with_call = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
+    """Finds the dialect of a chat template, by reading its source and trying it on small conversations."""
+    with_call = _render_call(source)
     return Dialect(
-        call_form="xml" if "<function=" in source else "json_list" if CALL_LIST in source else "json",
-        padding="" if re.search("<parameter=key>Value", with_call) else "\n",
+        call_form=_call_form(source),
+        padding="" if "<parameter=key>Value" in with_call else "\n",
         reasons=THINK in source or THINK_END in source,
-        lists_tools="probe_function" in rendered(question, tools=[{"type": "function", "function": function}]),
+        lists_tools=_lists_tools(source),
         writes_calls="probe_call" in with_call,
-        takes_late_system=all(each["content"] in with_systems for each in systems),
+        takes_late_system=_takes_late_system(source),
     )
+
+
+def _call_form(source: str) -> CallForm:
+    if "<function=" in source:
+        return "xml"
+    if CALL_LIST in source:
+        return "json_list"
+    return "json"
+
+
+def _render(source: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    """Returns the prompt for a conversation, or "" if the template refuses it."""
+    try:
+        return template.render(source, {"messages": messages, "bos_token": "", "eos_token": "", **variables})
+    except BraidError:
+        return ""
+
+
+def _render_call(source: str) -> str:
+    """Returns the prompt for a conversation in which the model has called probe_call(key="Value")."""
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe_call", "arguments": {"key": "Value"}}}
+    return _render(source, (_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}))
+
+
+def _lists_tools(source: str) -> bool:
+    function = {"name": "probe_function", "description": "", "parameters": {"type": "object", "properties": {}}}
+    return "probe_function" in _render(source, (_QUESTION,), tools=[{"type": "function", "function": function}])
+
+
+def _takes_late_system(source: str) -> bool:
+    systems = [{"role": "system", "content": f"Rule{number}"} for number in range(3)]
+    prompt = _render(source, (systems[0], systems[1], _QUESTION, systems[2], _QUESTION))
+    return all(message["content"] in prompt for message in systems)

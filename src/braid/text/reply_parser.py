@@ -3,111 +3,168 @@
 import re
 from collections.abc import Iterator
 
-from braid.text.call_parsers import CallParser, Part, Reader, parser_for, unfinished
+from braid.text.call_parsers import BufferedParser, CallParser, Part, parser_for, partial_marker_length
 from braid.text.dialect import CALL, CALL_END, CALL_LIST, THINK, THINK_END, Dialect, Start, Tools
 
-_OPENING = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
-_WHOLE_CALLS = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+\s*", re.DOTALL)
-_CALLS_BEGUN = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+(?:\s*{_OPENING}(?={THINK_END}))?", re.DOTALL)
-_OPEN_CALL = re.compile(rf"(?:\s*{_OPENING}{CALL_END})*+\s*{_OPENING}", re.DOTALL)
+# These patterns recognise calls inside the reasoning. Their repeats are possessive, so they never backtrack.
+_UNCLOSED_CALL = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
+_CLOSED_CALLS = rf"(?:\s*{_UNCLOSED_CALL}{CALL_END})*+"
+_WHOLE_CALLS = re.compile(rf"{_CLOSED_CALLS}\s*", re.DOTALL)
+_ENDED_CALLS = re.compile(rf"{_CLOSED_CALLS}(?:\s*{_UNCLOSED_CALL}(?={THINK_END}))?", re.DOTALL)
+_CALLS_WITH_LAST_OPEN = re.compile(rf"{_CLOSED_CALLS}\s*{_UNCLOSED_CALL}", re.DOTALL)
 
 
 def _may_end_in_calls(text: str) -> bool:
-    """Whether reasoning from a call marker on can still turn out to be nothing but calls."""
+    """Returns whether reasoning from a call marker on can still turn out to be nothing but calls."""
     calls = _WHOLE_CALLS.match(text)
     rest = text[calls.end() :] if calls else text
     if rest.startswith(CALL):
-        return "<function=".startswith(rest[len(CALL) :].lstrip()) or bool(re.fullmatch(_OPENING, rest, re.DOTALL))
+        after_marker = rest.removeprefix(CALL).lstrip()
+        return "<function=".startswith(after_marker) or re.fullmatch(_UNCLOSED_CALL, rest, re.DOTALL) is not None
     return CALL.startswith(rest) or THINK_END.startswith(rest) or rest.rstrip() == THINK_END
 
 
-class ReplyParser(Reader):
+def _call_markers(dialect: Dialect, tools: Tools) -> tuple[str, ...]:
+    """Returns the markers that begin calls in an answer."""
+    if not tools:
+        return ()
+    if dialect.call_form == "json_list":
+        return (CALL, CALL_LIST)
+    return (CALL,)
+
+
+class ReplyParser(BufferedParser):
+    """Parses one reply.
+
+    Its state is "open" until it knows whether the reply begins with reasoning, then "thinking" or "answer". From a call
+    marker in the answer to the end of its calls, the state is the parser of those calls.
+    """
+
     def __init__(self, dialect: Dialect, start: Start, tools: Tools) -> None:
-        self._dialect, self._tools = dialect, tools
-        self._markers = (CALL, CALL_LIST)[: 1 + (dialect.call_form == "json_list")] if tools else ()
+        super().__init__()
+        self._dialect = dialect
+        self._tools = tools
+        self._call_markers = _call_markers(dialect, tools)
         self._state: Start | CallParser = start
-        self._is_in_thought_call = False
-        self._skipped = "\n" * (start == "thinking")  # characters to drop from the beginning of what comes next
+        self._is_in_call_in_reasoning = False
+        self._blanks_to_drop = "\n" if start == "thinking" else ""  # from the beginning of the text that comes next
 
     @property
     def is_thinking(self) -> bool:
         return self._state == "thinking"
 
     def feed(self, text: str) -> list[Part]:
+        """Adds text, and returns the parts that it settles."""
         self._text += text
-        if self._is_in_thought_call and ">" not in text:  # only a tag can change that, so it is not read again
+        if self._is_in_call_in_reasoning and ">" not in text:  # only a tag can end that call, so it is not read again
             return []
-        return [part for part in self._parse(final=False) if part.text]
+        return [part for part in self._parse(is_final=False) if part.text]
 
     def finish(self, is_complete: bool) -> list[Part]:
-        """A reply that is not complete was cut off, and a call in it stays unfinished."""
-        parts = self._calls_in_reasoning() if self._state == "thinking" and is_complete else []
-        parts += self._parse(final=True)
+        """Returns the parts that remain. A reply that is not complete was cut off, and leaves its call unfinished."""
+        parts: list[Part] = []
+        if self.is_thinking and is_complete:
+            parts += self._calls_in_reasoning()
+        parts += self._parse(is_final=True)
         if isinstance(self._state, CallParser):
             parts += self._state.finish(is_complete)
         return [part for part in parts if part.text]
 
-    def _parse(self, final: bool) -> Iterator[Part]:
+    def _parse(self, is_final: bool) -> Iterator[Part]:
+        """Parses until a pass neither takes text nor changes the state. `is_final` says that no more text will come."""
         while True:
-            if self._skipped:
-                self._text = self._text.lstrip(self._skipped)
-                self._skipped *= not self._text
-            before = (self._state, len(self._text))
-            if isinstance(self._state, CallParser):
-                yield from self._call(self._state)
+            if self._blanks_to_drop:
+                self._text = self._text.lstrip(self._blanks_to_drop)
+                if self._text:
+                    self._blanks_to_drop = ""
+            state = self._state
+            length = len(self._text)
+            if isinstance(state, CallParser):
+                yield from self._parse_calls(state)
+            elif state == "answer":
+                yield self._parse_answer(is_final)
+            elif state == "thinking":
+                yield self._parse_reasoning(is_final)
             else:
-                yield from {"open": self._open, "thinking": self._thinking, "answer": self._answer}[self._state](final)
-            if (self._state, len(self._text)) == before:
+                self._decide_start(is_final)
+            if self._state == state and len(self._text) == length:
                 return
 
-    def _until(self, markers: tuple[str, ...], blanks: str, final: bool) -> tuple[str, str | None]:
-        """Takes the text before the first marker, less the blanks that may lead up to one."""
-        found = min(((at, marker) for marker in markers if (at := self._text.find(marker)) >= 0), default=None)
-        if found is None and final:
+    def _enter(self, state: Start, text: str, blanks_to_drop: str) -> None:
+        """Goes on in another state, with this text left to parse."""
+        self._state = state
+        self._text = text
+        self._blanks_to_drop = blanks_to_drop
+
+    def _take_until(self, markers: tuple[str, ...], blanks: str, is_final: bool) -> tuple[str, str | None]:
+        """Takes the text before the first marker, less the blanks that may lead up to one.
+
+        Returns that text, and the marker if one was found.
+        """
+        found = [marker for marker in markers if marker in self._text]
+        marker = None
+        if found:
+            marker = min(found, key=self._text.index)
+            end = self._text.index(marker)
+        elif is_final:
             return self._take(len(self._text)), None
-        end = found[0] if found else len(self._text) - unfinished(self._text, *markers)
-        return self._take(len(self._text[:end].rstrip(blanks))), found[1] if found else None
+        else:
+            end = len(self._text) - partial_marker_length(self._text, *markers)
+        return self._take(len(self._text[:end].rstrip(blanks))), marker
 
-    def _open(self, final: bool) -> list[Part]:
-        if (text := self._text.lstrip()).startswith(THINK):
-            self._state, self._text, self._skipped = "thinking", text.removeprefix(THINK), "\n"
-        elif final or not THINK.startswith(text):
+    def _decide_start(self, is_final: bool) -> None:
+        """Leaves the open state, once the text shows whether the reply begins with reasoning."""
+        text = self._text.lstrip()
+        if text.startswith(THINK):
+            self._enter("thinking", text.removeprefix(THINK), blanks_to_drop="\n")
+        elif is_final or not THINK.startswith(text):
             self._state = "answer"
-        return []
 
-    def _thinking(self, final: bool) -> list[Part]:
-        text, marker = self._until((THINK_END, *self._markers[: 0 if final else 1]), "\n", final)
+    def _parse_reasoning(self, is_final: bool) -> Part:
+        """Takes reasoning, but holds back calls that may prove to be the end of the turn."""
+        markers = (THINK_END, CALL) if self._tools and not is_final else (THINK_END,)
+        text, marker = self._take_until(markers, blanks="\n", is_final=is_final)
         if marker == THINK_END:
-            self._state, self._text, self._skipped = "answer", self._text.partition(marker)[2], "\n"
-        elif marker and not _may_end_in_calls(self._text):
-            calls = _CALLS_BEGUN.match(self._text)  # no later marker among these could end otherwise
-            text += self._take(max(self._text.index(marker) + len(marker), len(calls[0].rstrip()) if calls else 0))
-        self._is_in_thought_call = self.is_thinking and bool(_OPEN_CALL.fullmatch(self._text))
-        return [Part("reasoning", text)]
+            self._take_through(THINK_END)
+            self._enter("answer", self._text, blanks_to_drop="\n")
+        elif marker == CALL and not _may_end_in_calls(self._text):
+            # The calls that follow this one directly cannot end the turn either, so they are taken with it.
+            end = self._text.index(CALL) + len(CALL)
+            if calls := _ENDED_CALLS.match(self._text):
+                end = max(end, len(calls[0].rstrip()))
+            text += self._take(end)
+        self._is_in_call_in_reasoning = self.is_thinking and _CALLS_WITH_LAST_OPEN.fullmatch(self._text) is not None
+        return Part("reasoning", text)
 
     def _calls_in_reasoning(self) -> list[Part]:
-        """A model may end its turn with calls and no answer, without having left its reasoning."""
+        """Takes the held text as calls, if it is nothing but calls to the given tools.
+
+        A model may end its turn with calls and no answer, without having left its reasoning.
+        """
         text = self._text.rstrip().removesuffix(THINK_END)
         if not self._tools or not _WHOLE_CALLS.fullmatch(text):
             return []
-        parser, names = (
-            ReplyParser(self._dialect, "answer", self._tools),
-            {each["function"]["name"] for each in self._tools},
-        )
-        parts = parser.feed(text) + parser.finish(True)
-        if not parts or any(kind == "content" or (kind == "call" and name not in names) for kind, name in parts):
-            return []
-        self._text = ""
+        parser = ReplyParser(self._dialect, "answer", self._tools)
+        parts = parser.feed(text) + parser.finish(is_complete=True)
+        names = {tool["function"]["name"] for tool in self._tools}
+        for part in parts:
+            if part.kind == "content" or (part.kind == "call" and part.text not in names):
+                return []
+        if parts:
+            self._text = ""
         return parts
 
-    def _answer(self, final: bool) -> list[Part]:
-        text, marker = self._until(self._markers, " \n" if self._markers else "", final)
+    def _parse_answer(self, is_final: bool) -> Part:
+        """Takes content, up to a marker that begins calls."""
+        blanks = " \n" if self._call_markers else ""
+        text, marker = self._take_until(self._call_markers, blanks, is_final)
         if marker:
-            self._state = parser_for(self._dialect, self._tools, self._take(self._text.index(marker) + len(marker)))
-        return [Part("content", text)]
+            self._state = parser_for(self._dialect, self._tools, self._take_through(marker))
+        return Part("content", text)
 
-    def _call(self, parser: CallParser) -> list[Part]:
+    def _parse_calls(self, parser: CallParser) -> list[Part]:
+        """Hands the text to the parser of the calls, and goes back to the answer when they are over."""
         parts = parser.feed(self._take(len(self._text)))
         if parser.rest is not None:
-            self._state, self._text, self._skipped = "answer", parser.rest, " \n" * parser.has_call
+            self._enter("answer", parser.rest, blanks_to_drop=" \n" if parser.has_call else "")
         return parts
