@@ -10,86 +10,156 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median
+from typing import NamedTuple
 
 from braid import LLM, AsyncLLM, SamplingParams
 from braid.core import system
 from braid.runtime.worker import Worker
 
-# The number of requests, the tokens of each prompt and of each reply, and whether they are streamed together.
-LOADS = {
-    "prompt length": lambda scale: (4, 500 * scale, 4, False),
-    "reply length": lambda scale: (4, 8, 300 * scale, False),
-    "requests in one call": lambda scale: (1000 * scale, 40, 4, False),
-    "queued streams": lambda scale: (1000 * scale, 40, 4, True),
+NUM_CROWDING_ROUNDS = 5
+
+
+class Load(NamedTuple):
+    """Requests that are all sent at once."""
+
+    num_requests: int
+    num_prompt_tokens: int
+    num_output_tokens: int
+    is_streamed: bool = False
+
+
+class Cost(NamedTuple):
+    """What it took to serve a load."""
+
+    seconds: float
+    seconds_outside_model: float
+    memory_growth_kib: int  # of the process's peak
+
+
+class Crowd(NamedTuple):
+    """The threads of an engine, and the busy processes that compete with them for the cores."""
+
+    num_threads: int
+    num_neighbours: int
+
+
+# The usual loads, by what grows, and the field that grows.
+GROWING_LOADS = {
+    "prompt length": (Load(num_requests=4, num_prompt_tokens=500, num_output_tokens=4), "num_prompt_tokens"),
+    "reply length": (Load(num_requests=4, num_prompt_tokens=8, num_output_tokens=300), "num_output_tokens"),
+    "requests in one call": (Load(num_requests=1000, num_prompt_tokens=40, num_output_tokens=4), "num_requests"),
+    "queued streams": (
+        Load(num_requests=1000, num_prompt_tokens=40, num_output_tokens=4, is_streamed=True),
+        "num_requests",
+    ),
 }
 
 
-def cost(model: str, count: int, length: int, num_tokens: int, is_streamed: bool) -> tuple[float, float, float]:
-    """The seconds in all, those outside the model's own arithmetic, and the growth of the peak memory in MB."""
-    rng, params = random.Random(0), SamplingParams(max_tokens=num_tokens, ignore_eos=True)
-    prompts = [{"prompt_token_ids": rng.choices(range(256), k=length)} for _ in range(count)]
-    llm = (AsyncLLM if is_streamed else LLM)(model, max_model_len=6000, hf_overrides={"max_position_embeddings": 8192})
-    execute, inside = Worker.execute, []
+def peak_memory_kib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    def timed(*arguments: object) -> object:
-        start, result = time.perf_counter(), execute(*arguments)
-        inside.append(time.perf_counter() - start)
+
+def time_model_steps() -> list[float]:
+    """Returns a list that receives the seconds of each step of the model in this process."""
+    step_seconds = []
+    execute = Worker.execute
+
+    def timed_execute(*arguments: object) -> object:
+        start = time.perf_counter()
+        result = execute(*arguments)
+        step_seconds.append(time.perf_counter() - start)
         return result
 
+    Worker.execute = timed_execute
+    return step_seconds
+
+
+async def stream_all(llm: AsyncLLM, prompts: list[dict], params: SamplingParams) -> None:
     async def drain(prompt: dict) -> None:
         async for _ in llm.stream(prompt, params):
             pass
 
-    async def stream_all() -> None:
-        await asyncio.gather(*map(drain, prompts))
+    await asyncio.gather(*map(drain, prompts))
 
-    Worker.execute, before, start = timed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    asyncio.run(stream_all()) if is_streamed else llm.generate(prompts, params, use_tqdm=False)
+
+def measure_cost(model: str, load: Load) -> Cost:
+    """Serves a load. It needs a fresh process, since a process's peak memory never falls."""
+    rng = random.Random(0)
+    prompts = [
+        {"prompt_token_ids": rng.choices(range(256), k=load.num_prompt_tokens)} for _ in range(load.num_requests)
+    ]
+    params = SamplingParams(max_tokens=load.num_output_tokens, ignore_eos=True)
+    llm_class = AsyncLLM if load.is_streamed else LLM
+    llm = llm_class(model, max_model_len=6000, hf_overrides={"max_position_embeddings": 8192})
+    step_seconds = time_model_steps()
+    memory_before_kib = peak_memory_kib()
+    start = time.perf_counter()
+    if load.is_streamed:
+        asyncio.run(stream_all(llm, prompts, params))
+    else:
+        llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - start
-    return seconds, seconds - sum(inside), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    return Cost(seconds, seconds - sum(step_seconds), peak_memory_kib() - memory_before_kib)
 
 
 def growth(model: str) -> None:
+    """Prints how many times as much each load costs when it is ten times as large."""
     print("| Ten times the | Time | Time outside the model | Memory |\n|---|---|---|---|")
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name, load in LOADS.items():
-            usual, large = (pool.submit(cost, model, *load(scale)).result() for scale in (1, 10))
-            print(
-                f"| {name} | " + " | ".join(f"{b / max(a, 1e-9):.1f}" for a, b in zip(usual, large, strict=True)) + " |"
-            )
+    with ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, (usual_load, field) in GROWING_LOADS.items():
+            large_load = usual_load._replace(**{field: 10 * getattr(usual_load, field)})
+            usual_cost = pool.submit(measure_cost, model, usual_load).result()
+            large_cost = pool.submit(measure_cost, model, large_load).result()
+            ratios = [large / max(usual, 1e-9) for usual, large in zip(usual_cost, large_cost, strict=True)]
+            print(f"| {name} | " + " | ".join(f"{ratio:.1f}" for ratio in ratios) + " |")
+
+
+def decoding_speed(llm: LLM, num_neighbours: int) -> float:
+    """Returns the tokens a second of one sequence, while that many other processes spin."""
+    neighbours = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(num_neighbours)]
+    try:
+        stream = llm.stream({"prompt_token_ids": [1]}, SamplingParams(max_tokens=60, ignore_eos=True))
+        times = [time.perf_counter() for _ in stream]
+        return (len(times) - 1) / (times[-1] - times[0])
+    finally:
+        for neighbour in neighbours:
+            neighbour.kill()
+            neighbour.wait()
 
 
 def crowding(model: str) -> None:
-    def speed(num_threads: int, num_neighbours: int) -> float:
-        neighbours = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(num_neighbours)]
-        try:
-            stream = llms[num_threads].stream({"prompt_token_ids": [1]}, SamplingParams(max_tokens=60, ignore_eos=True))
-            times = [time.perf_counter() for _ in stream]
-            return (len(times) - 1) / (times[-1] - times[0])
-        finally:
-            for neighbour in neighbours:
-                neighbour.kill(), neighbour.wait()
-
-    cores = system.usable_cores()
-    settings = [
-        (cores, 0),
-        (2 * cores, 0),
-        (8 * cores, 0),
-        (cores, max(cores // 2, 1)),
-        (cores, cores),
-        (cores, 3 * cores),
+    """Prints the decoding speed in each crowd, as a ratio to that with a core for each thread and no neighbour."""
+    num_cores = system.usable_cores()
+    crowds = [
+        Crowd(num_threads=num_cores, num_neighbours=0),
+        Crowd(num_threads=2 * num_cores, num_neighbours=0),
+        Crowd(num_threads=8 * num_cores, num_neighbours=0),
+        Crowd(num_threads=num_cores, num_neighbours=max(num_cores // 2, 1)),
+        Crowd(num_threads=num_cores, num_neighbours=num_cores),
+        Crowd(num_threads=num_cores, num_neighbours=3 * num_cores),
     ]
-    llms = {count: LLM(model, num_threads=count, max_model_len=128) for count in {count for count, _ in settings}}
-    rounds = [[speed(*setting) for setting in settings] for _ in range(5)]
+    thread_counts = {crowd.num_threads for crowd in crowds}
+    llms = {count: LLM(model, num_threads=count, max_model_len=128) for count in thread_counts}
+    rounds = []
+    for _ in range(NUM_CROWDING_ROUNDS):
+        rounds.append([decoding_speed(llms[crowd.num_threads], crowd.num_neighbours) for crowd in crowds])
     print("| Threads | Busy neighbours | Decoding speed | Fair share |\n|---|---|---|---|")
-    for index, (count, others) in enumerate(settings):
-        ratio = median(each[index] / each[0] for each in rounds)
-        print(f"| {count} | {others} | {ratio:.2f} | {count / (count + others):.2f} |")
+    for index, crowd in enumerate(crowds):
+        ratio = median(speeds[index] / speeds[0] for speeds in rounds)
+        fair_share = crowd.num_threads / (crowd.num_threads + crowd.num_neighbours)
+        print(f"| {crowd.num_threads} | {crowd.num_neighbours} | {ratio:.2f} | {fair_share:.2f} |")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=("growth", "crowding"))
     parser.add_argument("model", help="for growth a tiny one, in which the engine's own costs show")
     parsed = parser.parse_args()
-    {"growth": growth, "crowding": crowding}[parsed.kind](parsed.model)
+    if parsed.kind == "growth":
+        growth(parsed.model)
+    else:
+        crowding(parsed.model)
+
+
+if __name__ == "__main__":
+    main()

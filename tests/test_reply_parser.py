@@ -23,13 +23,21 @@ TOOLS = [
         "function": {"name": "f", "parameters": {"properties": _PROPERTIES, "$defs": {"Flag": {"type": "boolean"}}}},
     }
 ]
-JSON, XML, MIMO, JSON_LIST = Dialect("json"), Dialect("xml"), Dialect("xml", padding=""), Dialect("json_list")
+JSON = Dialect("json")
+XML = Dialect("xml")
+UNPADDED_XML = Dialect("xml", padding="")
+JSON_LIST = Dialect("json_list")
 
 
-def parse_in_pieces(text, size, dialect, start, is_complete, tools):
-    parser, result = ReplyParser(dialect, start, tools), {"reasoning": "", "content": "", "calls": []}
-    parts = [part for at in range(0, len(text), size) for part in parser.feed(text[at : at + size])]
-    for kind, piece in parts + parser.finish(is_complete):
+def parse_in_pieces(text, piece_length, *, dialect, start, is_complete, tools):
+    """Returns the reasoning, the content, and the calls as [name, text of the arguments]."""
+    parser = ReplyParser(dialect, start, tools)
+    parts = []
+    for offset in range(0, len(text), piece_length):
+        parts += parser.feed(text[offset : offset + piece_length])
+    parts += parser.finish(is_complete)
+    result = {"reasoning": "", "content": "", "calls": []}
+    for kind, piece in parts:
         if kind == "call":
             result["calls"].append([piece, ""])
         elif kind == "arguments":
@@ -40,14 +48,13 @@ def parse_in_pieces(text, size, dialect, start, is_complete, tools):
 
 
 def parse(text, dialect, start="open", is_complete=True, tools=TOOLS):
-    whole = parse_in_pieces(text, len(text) + 1, dialect, start, is_complete, tools)
-    for size in range(1, 9):
-        assert parse_in_pieces(text, size, dialect, start, is_complete, tools) == whole
-    return (
-        whole["reasoning"],
-        whole["content"],
-        [(name, json.loads(each) if is_complete else each) for name, each in whole["calls"]],
-    )
+    """Returns the reasoning, the content and the calls, and checks that they are the same in pieces."""
+    options = {"dialect": dialect, "start": start, "is_complete": is_complete, "tools": tools}
+    whole = parse_in_pieces(text, len(text) + 1, **options)
+    for piece_length in range(1, 9):
+        assert parse_in_pieces(text, piece_length, **options) == whole
+    calls = [(name, json.loads(arguments) if is_complete else arguments) for name, arguments in whole["calls"]]
+    return whole["reasoning"], whole["content"], calls
 
 
 def xml(padding, **values):
@@ -60,22 +67,23 @@ TWO_CALLS = {
     JSON: f'<tool_call>\n{{"name": "f", "arguments": {json.dumps({"code": CODE})}}}\n</tool_call>\n'
     '<tool_call>\n{"arguments": {"count": 2}, "name": "f"}\n</tool_call>',
     XML: xml("\n", code=CODE) + "\n" + xml("\n", count=2),
-    MIMO: xml("", code=CODE) + xml("", count=2),
+    UNPADDED_XML: xml("", code=CODE) + xml("", count=2),
     JSON_LIST: "<|tool_call|>"
-    + json.dumps([{"name": "f", "arguments": each} for each in ({"code": CODE}, {"count": 2})]),
+    + json.dumps([{"name": "f", "arguments": arguments} for arguments in ({"code": CODE}, {"count": 2})]),
 }
 
 
 @pytest.mark.parametrize("dialect", TWO_CALLS)
-def test_e4_reasoning_and_two_calls(dialect):
+def test_reasoning_and_two_calls(dialect):
     expected = ("Let me <see>.", "Calling.", [("f", {"code": CODE}), ("f", {"count": 2})])
     text = f"Let me <see>.\n</think>\n\nCalling.\n\n{TWO_CALLS[dialect]}\n"
-    assert parse(text, dialect, "thinking") == parse(f"<think>\n{text}", dialect) == expected
+    assert parse(text, dialect, "thinking") == expected
+    assert parse(f"<think>\n{text}", dialect) == expected
 
 
-@pytest.mark.parametrize("dialect", [JSON, XML, MIMO])
+@pytest.mark.parametrize("dialect", [JSON, XML, UNPADDED_XML])
 @pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
-def test_e5_calls_inside_the_reasoning(dialect, ending):
+def test_calls_inside_the_reasoning(dialect, ending):
     calls = TWO_CALLS[dialect]
     assert parse(f"Hm.\n{calls}{ending}", dialect, "thinking") == (
         "Hm.",
@@ -87,7 +95,7 @@ def test_e5_calls_inside_the_reasoning(dialect, ending):
     assert parse(calls.replace("f>", "g>").replace('"f"', '"g"'), dialect, "thinking")[2] == []
 
 
-def test_e6_xml_values_take_the_schemas_types():
+def test_xml_values_take_the_schemas_types():
     values = {
         "shape": '{"x": 1}',
         "code": "007",
@@ -126,17 +134,11 @@ def test_a_call_without_its_closing_tags():
 
 
 _PIECES = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|tool_call|>",
-    "<function=f>",
-    "</function>",
-    "\n",
-    " ",
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"),
+    *("<function=f>", "</function>", "<parameter=code>", "<parameter=count>", "</parameter>"),
+    '{"name": "f", "arguments": {',
+    *'\n {}[],"\\<a1',
 ]
-_PIECES += ["<parameter=code>", "<parameter=count>", "</parameter>", '{"name": "f", "arguments": {', *'{}[],"\\<a1']
 
 
 @pytest.mark.parametrize("dialect", TWO_CALLS)
@@ -149,17 +151,19 @@ _PIECES += ["<parameter=code>", "<parameter=count>", "</parameter>", '{"name": "
 )
 def test_any_text_parses_the_same_in_pieces(dialect, pieces, cut, start, is_complete):
     text = TWO_CALLS[dialect][:cut] + "".join(pieces)
-    whole, *others = (parse_in_pieces(text, size, dialect, start, is_complete, TOOLS) for size in (999, 1, 3, 7))
-    assert others == [whole] * 3
+    options = {"dialect": dialect, "start": start, "is_complete": is_complete, "tools": TOOLS}
+    whole = parse_in_pieces(text, len(text) + 1, **options)
+    for piece_length in (1, 3, 7):
+        assert parse_in_pieces(text, piece_length, **options) == whole
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("Qwen3", Dialect("json", "\n", True, True, True, True)),
-        ("Qwen3-Instruct-2507", Dialect("json", "\n", False, True, True, True)),
-        ("Qwen3.5-think", Dialect("xml", "\n", True, True, True, False)),
-        ("Qwen3.5-nothink", Dialect("xml", "\n", True, True, True, False)),
+        ("Qwen3", Dialect("json", reasons=True, lists_tools=True, writes_calls=True)),
+        ("Qwen3-Instruct-2507", Dialect("json", reasons=False, lists_tools=True, writes_calls=True)),
+        ("Qwen3.5-think", Dialect("xml", reasons=True, lists_tools=True, writes_calls=True, takes_late_system=False)),
+        ("Qwen3.5-nothink", Dialect("xml", reasons=True, lists_tools=True, writes_calls=True, takes_late_system=False)),
     ],
 )
 def test_published_templates_are_recognised(shared, name, expected):
