@@ -6,6 +6,8 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
+from urllib.parse import urlsplit
 
 import anthropic
 import jsonschema
@@ -27,12 +29,13 @@ CALLS = "".join(
     for name in ("find", "keep")
 )
 ARGUMENTS = {"name": "é", "tags": [1]}
-SLOW = {"presence_penalty": 2, "ignore_eos": True}
+SLOW = {"presence_penalty": 2, "ignore_eos": True}  # the test server takes its time over such a request
+KEY = {"x-api-key": "secret"}
 
 
 @pytest.fixture(scope="module")
 def model(saved, tmp_path_factory):
-    """Its tokenizer adds a first token, which its template writes too."""
+    """A tiny model whose tokenizer adds a first token that its template writes too."""
     folder = shutil.copytree(saved("qwen3-next")[1], tmp_path_factory.mktemp("served") / "model")
     tokenizer = tiny.byte_tokenizer()
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
@@ -45,28 +48,17 @@ def model(saved, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving(
-        model, "--max-model-len", 512, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'
-    ) as running:
+    """A server with a JSON template, which speculates."""
+    speculation = '{"method": "ngram", "num_speculative_tokens": 3}'
+    with serving(model, "--max-model-len=512", "--speculative-config", speculation) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def small(model):
-    """With a key, an XML template, two places to run in and two to wait in."""
-    flags = (
-        "--api-key",
-        "secret",
-        "--max-num-seqs",
-        2,
-        "--max-num-queued-reqs",
-        2,
-        "--max-body-bytes",
-        50_000,
-        "--max-num-batched-tokens",
-        16,
-    )
-    with serving(model, "--chat-template", XML_TEMPLATE, *flags) as running:
+    """A server with a key, an XML template, two places to run in and two to wait in."""
+    limits = ["--max-num-seqs=2", "--max-num-queued-reqs=2", "--max-body-bytes=50000", "--max-num-batched-tokens=16"]
+    with serving(model, "--chat-template", XML_TEMPLATE, "--api-key=secret", *limits) as running:
         yield running
 
 
@@ -78,8 +70,20 @@ def claude_of(server):
     return anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0, timeout=60)
 
 
+def essence(choice):
+    """Returns what must be the same in a streamed choice and an unstreamed one."""
+    message = choice.message
+    return {
+        "finish_reason": choice.finish_reason,
+        "content": message.content or "",
+        "reasoning": getattr(message, "reasoning", None),
+        "calls": [(call.function.name, call.function.arguments) for call in message.tool_calls or []],
+        "logprobs": choice.logprobs.content if choice.logprobs else None,
+    }
+
+
 def chat(server, text=None, **options):
-    """The first choice, once it is the same streamed and not."""
+    """Has the model write the text, and returns the one choice, once it has proved the same streamed and not."""
     options = {"model": "tiny", "messages": HI, "seed": 5 if text is None else writes(text)} | options
     (choice,) = client_of(server).chat.completions.create(**options).choices
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -87,34 +91,24 @@ def chat(server, text=None, **options):
     for chunk in chunks:
         state.handle_chunk(chunk)
     (streamed,) = state.current_completion_snapshot.choices
-
-    def essence(each):
-        calls = [(call.function.name, call.function.arguments) for call in each.message.tool_calls or []]
-        return (
-            each.finish_reason,
-            each.message.content or "",
-            getattr(each.message, "reasoning", None),
-            calls,
-            each.logprobs and each.logprobs.content,
-        )
-
     assert essence(streamed) == essence(choice)
-    assert chunks[0].choices[0].delta.role == "assistant" and len({chunk.id for chunk in chunks}) == 1
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert len({chunk.id for chunk in chunks}) == 1
     assert sum(chunk.choices[0].finish_reason is not None for chunk in chunks) == 1
     return choice
 
 
 @pytest.mark.parametrize("logprobs", [False, True])
-def test_e1_characters_in_several_tokens(server, logprobs):
-    choice = chat(server, "a 🙂 жук", logprobs=logprobs, top_logprobs=2 * logprobs)
+def test_a_character_may_span_several_tokens(server, logprobs):
+    choice = chat(server, "a 🙂 жук", logprobs=logprobs, top_logprobs=2 if logprobs else 0)
     assert choice.message.content == "a 🙂 жук"
     if logprobs:
-        assert b"".join(bytes(each.bytes) for each in choice.logprobs.content) == "a 🙂 жук<|im_end|>".encode()
-        assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == "a 🙂 жук<|im_end|>".encode()
+        assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {2}
     assert chat(server, "a 🙂", max_tokens=4, logprobs=logprobs).message.content == "a \ufffd"
 
 
-def test_e2_stop_strings(server):
+def test_stop_strings(server):
     for stop, expected in (("een bl", "red gr"), ("blue sky", "red green blue")):
         choice = chat(server, "red green blue", stop=stop)
         assert (choice.message.content, choice.finish_reason) == (expected, "stop")
@@ -123,12 +117,10 @@ def test_e2_stop_strings(server):
 def test_reasoning_and_calls_in_chat(server):
     choice = chat(server, f"<think>Hm</think>\n\nSure.\n{CALLS}", tools=TOOLS)
     message = choice.message
-    assert (message.reasoning, message.reasoning_content, message.content, choice.finish_reason) == (
-        "Hm",
-        "Hm",
-        "Sure.",
-        "tool_calls",
-    )
+    assert message.reasoning == "Hm"
+    assert message.reasoning_content == "Hm"
+    assert message.content == "Sure."
+    assert choice.finish_reason == "tool_calls"
     assert [json.loads(call.function.arguments) for call in message.tool_calls] == [ARGUMENTS] * 2
     assert len({call.id for call in message.tool_calls}) == 2
     assert len(chat(server, CALLS, tools=TOOLS, parallel_tool_calls=False).message.tool_calls) == 1
@@ -138,28 +130,22 @@ def test_reasoning_and_calls_in_chat(server):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "keep"}}])
 def test_tool_choice_is_enforced(server, small, choice):
-    bounded = [
-        {
-            "type": "function",
-            "function": {
-                "name": name,
-                "parameters": SCHEMA | {"properties": SCHEMA["properties"] | {"name": {"enum": ["a", "b"]}}},
-            },
-        }
-        for name in ("find", "keep")
-    ]
-    for each, text in ((server, "<tool_call>No."), (server, "<think>Hm</think>No."), (small, "Hm</think>No.")):
-        result = chat(each, text, tools=bounded, tool_choice=choice)
-        assert result.finish_reason == "tool_calls" and result.message.content is None
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"name": {"enum": ["a", "b"]}}}
+    bounded = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("find", "keep")]
+    for running, text in ((server, "<tool_call>No."), (server, "<think>Hm</think>No."), (small, "Hm</think>No.")):
+        result = chat(running, text, tools=bounded, tool_choice=choice)
+        assert result.finish_reason == "tool_calls"
+        assert result.message.content is None
         for call in result.message.tool_calls:
             jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
-            assert choice == "required" or call.function.name == "keep"
-    text = "</think><tool_call>\n<function=keep>\n<parameter=name>\n<a>\n</parameter>\n"
-    text += "<parameter=tags>\n[1]\n</parameter>\n</function>\n</tool_call>"
-    assert json.loads(chat(small, text, tools=TOOLS, tool_choice=choice).message.tool_calls[0].function.arguments) == {
-        "name": "<a>",
-        "tags": [1],
-    }
+            if choice != "required":
+                assert call.function.name == "keep"
+    text = (
+        "</think><tool_call>\n<function=keep>\n<parameter=name>\n<a>\n</parameter>\n"
+        "<parameter=tags>\n[1]\n</parameter>\n</function>\n</tool_call>"
+    )
+    call = chat(small, text, tools=TOOLS, tool_choice=choice).message.tool_calls[0]
+    assert json.loads(call.function.arguments) == {"name": "<a>", "tags": [1]}
 
 
 def test_a_constrained_turn_cannot_end_in_its_reasoning(small):
@@ -174,54 +160,58 @@ def test_response_formats(server):
     assert chat(server, extra_body={"structured_outputs": {"choice": ["yes"]}}).message.content == "yes"
 
 
-def test_e7_a_call_that_is_cut_off_can_be_sent_back(server, small):
-    for each, text in ((server, CALLS), (small, "</think><tool_call><function=find><parameter=name>abcdefgh")):
-        choice = chat(each, text, tools=TOOLS, max_tokens=53)
-        assert choice.finish_reason == "length" and choice.message.tool_calls[0].function.arguments.startswith(
-            '{"name"'
-        )
-        history = [
-            *HI,
-            choice.message,
-            {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "?"},
-        ]
-        assert chat(each, messages=history, tools=TOOLS, max_tokens=2).finish_reason == "length"
+def test_a_call_that_is_cut_off_can_be_sent_back(server, small):
+    for running, text in ((server, CALLS), (small, "</think><tool_call><function=find><parameter=name>abcdefgh")):
+        choice = chat(running, text, tools=TOOLS, max_tokens=53)
+        call = choice.message.tool_calls[0]
+        assert choice.finish_reason == "length"
+        assert call.function.arguments.startswith('{"name"')
+        history = [*HI, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "?"}]
+        assert chat(running, messages=history, tools=TOOLS, max_tokens=2).finish_reason == "length"
 
 
 @pytest.mark.parametrize("seed", [0, 7])
-def test_e11_several_seeded_choices(server, seed):
-    client, common = client_of(server), {"model": "tiny", "temperature": 1, "max_tokens": 12}
-    for create, text in (
-        (lambda **more: client.completions.create(prompt="Once", **common, **more), lambda choice: choice.text),
-        (
-            lambda **more: client.chat.completions.create(messages=HI, **common, **more),
-            lambda choice: choice.message.content,
-        ),
-    ):
-        first, again, other = (create(n=4, seed=each) for each in (seed, seed, seed + 1))
-        assert [choice.index for choice in first.choices] == [0, 1, 2, 3] and len(set(map(text, first.choices))) > 1
-        assert first.choices == again.choices != other.choices
-        assert first.usage.prompt_tokens == create().usage.prompt_tokens
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_seeded_choices_differ_and_can_be_repeated(server, is_chat, seed):
+    client = client_of(server)
+    common = {"model": "tiny", "temperature": 1, "max_tokens": 12}
+    if is_chat:
+        create = partial(client.chat.completions.create, messages=HI, **common)
+    else:
+        create = partial(client.completions.create, prompt="Once", **common)
+    first = create(n=4, seed=seed)
+    texts = {choice.message.content if is_chat else choice.text for choice in first.choices}
+    assert [choice.index for choice in first.choices] == [0, 1, 2, 3]
+    assert len(texts) > 1
+    assert create(n=4, seed=seed).choices == first.choices
+    assert create(n=4, seed=seed + 1).choices != first.choices
+    assert first.usage.prompt_tokens == create().usage.prompt_tokens
 
 
-def test_e12_echo_gives_the_logprobs_of_transformers(server, saved):
-    tokens, client = tiny.random_tokens(10), client_of(server)
-    expected = tiny.logits_of(saved("qwen3-next")[0], tokens)
-    expected = expected - np.log(np.exp(expected).sum(-1, keepdims=True))
-    results = client.completions.create(
+def test_echo_gives_the_logprobs_of_transformers(server, saved):
+    tokens = tiny.random_tokens(10)
+    logits = tiny.logits_of(saved("qwen3-next")[0], tokens)
+    expected = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    results = client_of(server).completions.create(
         model="tiny", prompt=[tokens, tokens[:4]], echo=True, logprobs=1, max_tokens=1, temperature=0
     )
     lists = results.choices[0].logprobs
-    assert len(lists.tokens) == len(lists.token_logprobs) == len(lists.top_logprobs) == len(lists.text_offset) == 11
-    assert lists.token_logprobs[0] is None and len(results.choices[1].logprobs.tokens) == 5
-    np.testing.assert_allclose(
-        lists.token_logprobs[1:], [*expected[np.arange(9), tokens[1:]], expected[-1].max()], atol=5e-3
-    )
-    np.testing.assert_allclose([max(top.values()) for top in lists.top_logprobs[1:]], expected.max(-1), atol=5e-3)
-    only = client.completions.create(
+    for values in (lists.tokens, lists.token_logprobs, lists.top_logprobs, lists.text_offset):
+        assert len(values) == 11
+    assert lists.token_logprobs[0] is None
+    assert len(results.choices[1].logprobs.tokens) == 5
+    of_prompt = expected[np.arange(9), tokens[1:]]
+    np.testing.assert_allclose(lists.token_logprobs[1:], [*of_prompt, expected[-1].max()], atol=5e-3)
+    np.testing.assert_allclose([max(top.values()) for top in lists.top_logprobs[1:]], expected.max(axis=-1), atol=5e-3)
+
+
+def test_an_echo_with_no_new_tokens(server):
+    result = client_of(server).completions.create(
         model="tiny", prompt="abc", echo=True, logprobs=0, max_tokens=0, extra_body={"prompt_logprobs": 1}
     )
-    assert (only.choices[0].text, only.usage.completion_tokens, len(only.choices[0].prompt_logprobs)) == ("abc", 0, 4)
+    assert result.choices[0].text == "abc"
+    assert result.usage.completion_tokens == 0
+    assert len(result.choices[0].prompt_logprobs) == 4
 
 
 def test_streamed_completions_end_with_usage(server):
@@ -235,15 +225,16 @@ def test_streamed_completions_end_with_usage(server):
     }
     whole = client_of(server).completions.create(**options)
     *chunks, last = client_of(server).completions.create(**options, stream=True, stream_options={"include_usage": True})
-    assert last.choices == [] and last.usage == whole.usage and whole.usage.completion_tokens == 64
+    assert last.choices == []
+    assert last.usage == whole.usage
+    assert whole.usage.completion_tokens == 64
+    pieces = [chunk.choices[0] for chunk in chunks]
     for choice in whole.choices:
-        assert (
-            "".join(chunk.choices[0].text for chunk in chunks if chunk.choices[0].index == choice.index) == choice.text
-        )
+        assert "".join(piece.text for piece in pieces if piece.index == choice.index) == choice.text
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_e13_the_context_limit(server, stream):
+def test_the_context_limit(server, stream):
     with pytest.raises(openai.BadRequestError, match=r"600 tokens.*maximum context length.*512") as error:
         client_of(server).completions.create(model="tiny", prompt=[1] * 600, stream=stream)
     assert error.value.code == "context_length_exceeded"
@@ -253,32 +244,29 @@ def test_e13_the_context_limit(server, stream):
         assert (choice.message.content, choice.finish_reason) == ("b" * 6, "length")
 
 
-def _open_request(server, **body):
-    data, connection = (
-        json.dumps(body).encode(),
-        socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))),
-    )
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-api-key: secret\r\nContent-Length: %d\r\n\r\n%b"
-        % (len(data), data)
-    )
+def open_request(server, **body):
+    """Sends a request for a completion, and returns its socket with the reply unread."""
+    data = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-api-key: secret\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port))
+    connection.sendall(head.encode() + data)
     return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("length", [1, 900])
-def test_e15_hang_ups_free_everything(small, stream, length):
+@pytest.mark.parametrize(("prompt_length", "num_running"), [(1, 2), (900, 1)])
+def test_hang_ups_free_everything(small, stream, prompt_length, num_running):
     before = small.metrics()
-    with ExitStack() as stack:
-        for seed in range(4):
-            stack.enter_context(
-                _open_request(
-                    small, prompt=tiny.random_tokens(length, seed + 4 * stream), max_tokens=1000, stream=stream, **SLOW
-                )
-            )
-        small.wait_for(num_requests_running=1 + (length == 1), num_requests_waiting=3 - (length == 1))
-        status, headers, _ = small.call("/v1/completions", {"prompt": "a"}, {"x-api-key": "secret"})
-        assert (status, headers["Retry-After"], small.call("/health")[0]) == (503, "1", 200)
+    seeds = range(4, 8) if stream else range(4)  # so that no prompt is found in the cache
+    with ExitStack() as connections:
+        for seed in seeds:
+            prompt = tiny.random_tokens(prompt_length, seed)
+            connections.enter_context(open_request(small, prompt=prompt, max_tokens=1000, stream=stream, **SLOW))
+        small.wait_for(num_requests_running=num_running, num_requests_waiting=4 - num_running)
+        status, headers, _ = small.call("/v1/completions", {"prompt": "a"}, KEY)
+        assert status == 503
+        assert headers["Retry-After"] == "1"
+        assert small.call("/health")[0] == 200
     small.wait_until_idle()
     assert small.metrics()["request_success_total"] == before["request_success_total"]
     assert chat(small, "</think>Hi").message.content == "Hi"
@@ -286,133 +274,138 @@ def test_e15_hang_ups_free_everything(small, stream, length):
 
 def test_a_stream_that_waits_gets_comments(small):
     body = {"prompt": tiny.random_tokens(600, 99), "max_tokens": 1, "stream": True, **SLOW}
-    assert small.call("/v1/completions", body, {"x-api-key": "secret"})[2].startswith(": ping\n\n")
+    assert small.call("/v1/completions", body, KEY)[2].startswith(": ping\n\n")
 
 
-def test_e16_every_route_gives_the_same_prompt(server, model):
+def test_every_route_gives_the_same_prompt(server, model):
     expected = LLM(model).chat(HI, SamplingParams(max_tokens=1))[0].prompt_token_ids
-    client, claude = client_of(server), claude_of(server)
+    client = client_of(server)
+    claude = claude_of(server)
     result = client.chat.completions.create(
         model="tiny", messages=HI, max_tokens=1, extra_body={"return_token_ids": True}
     )
-    assert (
-        expected.count(256) == 1
-        and result.prompt_token_ids == server.call("/tokenize", {"messages": HI})[2]["tokens"] == expected
-    )
+    assert expected.count(256) == 1
+    assert result.prompt_token_ids == expected
+    assert server.call("/tokenize", {"messages": HI})[2]["tokens"] == expected
     assert claude.messages.count_tokens(model="tiny", messages=HI).input_tokens == len(expected)
     assert claude.messages.create(model="tiny", messages=HI, max_tokens=1).usage.input_tokens == len(expected)
     assert client.responses.create(model="tiny", input="Hi", max_output_tokens=1).usage.input_tokens == len(expected)
-    assert [client.completions.create(model="tiny", prompt=each).usage.prompt_tokens for each in ([1, 2], "ab")] == [
-        2,
-        3,
-    ]
+    assert client.completions.create(model="tiny", prompt=[1, 2]).usage.prompt_tokens == 2
+    assert client.completions.create(model="tiny", prompt="ab").usage.prompt_tokens == 3
 
 
 def prompt_text(server, **body):
-    headers = {"x-api-key": "secret"}
-    return server.call("/detokenize", server.call("/tokenize", body, headers)[2], headers)[2]["prompt"]
+    _, _, tokenized = server.call("/tokenize", body, KEY)
+    _, _, detokenized = server.call("/detokenize", tokenized, KEY)
+    return detokenized["prompt"]
 
 
-def test_e19_system_messages_anywhere(small):
-    messages = [
-        {"role": role, "content": f"text{number}"}
-        for number, role in enumerate(("system", "developer", "user", "system"))
-    ]
+def test_system_messages_may_stand_anywhere(small):
+    roles = ("system", "developer", "user", "system")
+    messages = [{"role": role, "content": f"text{number}"} for number, role in enumerate(roles)]
     assert chat(small, messages=messages, max_tokens=1).finish_reason == "length"
-    earlier, whole = prompt_text(small, messages=messages[:3]), prompt_text(small, messages=messages)
-    assert all(each["content"] in whole for each in messages) and whole.startswith(
-        earlier.partition("<|im_start|>assistant")[0]
-    )
+    earlier_turns, _, _ = prompt_text(small, messages=messages[:3]).partition("<|im_start|>assistant")
+    whole = prompt_text(small, messages=messages)
+    assert all(message["content"] in whole for message in messages)
+    assert whole.startswith(earlier_turns)
 
 
 def test_a_salt_keeps_caches_apart(server):
-    def cached(**body):
-        return server.call("/v1/completions", {"prompt": [9] * 100, **body})[2]["usage"]["prompt_tokens_details"][
-            "cached_tokens"
-        ]
+    def num_cached_tokens(**body):
+        _, _, reply = server.call("/v1/completions", {"prompt": [9] * 100, **body})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    assert [cached(), cached(), cached(cache_salt="a"), cached(cache_salt="b"), cached(cache_salt="a")] == [
-        0,
-        96,
-        0,
-        0,
-        96,
-    ]
-    assert server.call("/reset_prefix_cache", {})[0] == 200 and cached() == 0
+    assert num_cached_tokens() == 0
+    assert num_cached_tokens() == 96
+    assert num_cached_tokens(cache_salt="a") == 0
+    assert num_cached_tokens(cache_salt="b") == 0
+    assert num_cached_tokens(cache_salt="a") == 96
+    assert server.call("/reset_prefix_cache", {})[0] == 200
+    assert num_cached_tokens() == 0
 
 
-def test_anthropic_messages(server):
-    claude, tools = claude_of(server), [{"name": name, "input_schema": SCHEMA} for name in ("find", "keep")]
-    options = {
-        "model": "tiny",
-        "max_tokens": 300,
-        "tools": tools,
-        "extra_body": {"seed": writes(f"<think>Hm</think>Sure.{CALLS}")},
-    }
+# With these, the model reasons, answers and calls both tools.
+ANTHROPIC_OPTIONS = {
+    "model": "tiny",
+    "max_tokens": 300,
+    "tools": [{"name": name, "input_schema": SCHEMA} for name in ("find", "keep")],
+    "extra_body": {"seed": writes(f"<think>Hm</think>Sure.{CALLS}")},
+}
+
+
+def test_anthropic_messages_are_the_same_streamed_and_share_a_cached_prefix(server):
+    claude = claude_of(server)
     system = [{"type": "text", "text": "Be brief. " * 9, "cache_control": {"type": "ephemeral"}}]
     billed = [[{"type": "text", "text": f"x-anthropic-billing-header: {number}"}, *system] for number in range(2)]
     whole = claude.beta.messages.create(
-        messages=HI, system=billed[0], betas=["any"], metadata={"user_id": "a"}, **options
+        messages=HI, system=billed[0], betas=["any"], metadata={"user_id": "a"}, **ANTHROPIC_OPTIONS
     )
-    with claude.messages.stream(messages=HI, system=billed[1], **options) as stream:
+    with claude.messages.stream(messages=HI, system=billed[1], **ANTHROPIC_OPTIONS) as stream:
         kinds = [event.type for event in stream if event.type.startswith(("message", "content_block_st"))]
         streamed = stream.get_final_message()
-    assert kinds == [
-        "message_start",
-        *["content_block_start", "content_block_stop"] * 4,
-        "message_delta",
-        "message_stop",
-    ]
+    four_blocks = ["content_block_start", "content_block_stop"] * 4
+    assert kinds == ["message_start", *four_blocks, "message_delta", "message_stop"]
     for message in (whole, streamed):
         thinking, text, *calls = message.content
         assert (thinking.thinking, text.text, message.stop_reason) == ("Hm", "Sure.", "tool_use")
         assert [(call.name, call.input) for call in calls] == [("find", ARGUMENTS), ("keep", ARGUMENTS)]
-    assert streamed.usage.cache_read_input_tokens == whole.usage.input_tokens - streamed.usage.input_tokens > 90
+    assert streamed.usage.cache_read_input_tokens == whole.usage.input_tokens - streamed.usage.input_tokens
+    assert streamed.usage.cache_read_input_tokens > 90
 
-    results = [
-        {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "ok"}]} for call in calls
-    ]
-    history = [*HI, {"role": "assistant", "content": whole.content}, {"role": "user", "content": results}]
-    same = [
+
+def test_an_anthropic_history_is_as_long_as_the_same_chat(server):
+    claude = claude_of(server)
+    blocks = claude.messages.create(messages=HI, **ANTHROPIC_OPTIONS).content
+    _, _, *calls = blocks
+    ok = [{"type": "text", "text": "ok"}]
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": ok} for call in calls]
+    history = [*HI, {"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+    tool_calls = [{"function": {"name": call.name, "arguments": json.dumps(call.input)}} for call in calls]
+    same_chat = [
         *HI,
-        {
-            "role": "assistant",
-            "content": "Sure.",
-            "reasoning": "Hm",
-            "tool_calls": [{"function": {"name": call.name, "arguments": json.dumps(call.input)}} for call in calls],
-        },
+        {"role": "assistant", "content": "Sure.", "reasoning": "Hm", "tool_calls": tool_calls},
+        {"role": "tool", "content": "ok"},
+        {"role": "tool", "content": "ok"},
     ]
-    same += [{"role": "tool", "content": "ok"}] * 2
-    assert (
-        claude.messages.count_tokens(model="tiny", messages=history).input_tokens
-        == server.call("/tokenize", {"messages": same})[2]["count"]
-    )
+    _, _, tokenized = server.call("/tokenize", {"messages": same_chat})
+    assert claude.messages.count_tokens(model="tiny", messages=history).input_tokens == tokenized["count"]
 
-    for more, reason in (
-        ({"stop_sequences": ["c"]}, "stop_sequence"),
-        ({"max_tokens": 2}, "max_tokens"),
-        ({}, "end_turn"),
-    ):
-        message = claude.messages.create(
-            **{"model": "tiny", "max_tokens": 9} | more, messages=HI, extra_body={"seed": writes("abc")}
-        )
-        assert message.stop_reason == reason and message.content[0].text == "abc"[: 3 - bool(more)]
-    forced = claude.messages.create(messages=HI, tool_choice={"type": "tool", "name": "keep"}, **options)
-    assert [block.name for block in forced.content if block.type == "tool_use"] == ["keep"]
+
+@pytest.mark.parametrize(
+    ("options", "reason", "text"),
+    [
+        ({"max_tokens": 9, "stop_sequences": ["c"]}, "stop_sequence", "ab"),
+        ({"max_tokens": 2}, "max_tokens", "ab"),
+        ({"max_tokens": 9}, "end_turn", "abc"),
+    ],
+)
+def test_anthropic_stop_reasons(server, options, reason, text):
+    claude = claude_of(server)
+    message = claude.messages.create(model="tiny", messages=HI, extra_body={"seed": writes("abc")}, **options)
+    assert message.stop_reason == reason
+    assert message.content[0].text == text
+
+
+def test_anthropic_tool_choice_is_enforced(server):
+    choice = {"type": "tool", "name": "keep"}
+    message = claude_of(server).messages.create(messages=HI, tool_choice=choice, **ANTHROPIC_OPTIONS)
+    assert [block.name for block in message.content if block.type == "tool_use"] == ["keep"]
+
+
+def test_an_image_gets_an_error_in_anthropics_form(server):
+    messages = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
     with pytest.raises(anthropic.BadRequestError, match="image") as error:
-        claude.messages.create(messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}], **options)
+        claude_of(server).messages.create(messages=messages, **ANTHROPIC_OPTIONS)
     assert error.value.body["type"] == "error"
 
 
 def test_responses(server):
-    client, tools = (
-        client_of(server),
-        [{"type": "function", **each["function"]} for each in TOOLS] + [{"type": "web_search"}],
-    )
+    client = client_of(server)
+    functions = [{"type": "function", **tool["function"]} for tool in TOOLS]
     options = {
         "model": "tiny",
         "instructions": "Be brief.",
-        "tools": tools,
+        "tools": [*functions, {"type": "web_search"}],
         "extra_body": {"seed": writes(f"<think>Hm</think>Sure.{CALLS}")},
     }
     whole = client.responses.create(input="Hi", **options)
@@ -459,14 +452,26 @@ def test_responses(server):
     ],
 )
 def test_mistakes_get_a_400_that_names_them(server, body, words):
-    status, _, reply = server.call(
-        "/v1/chat/completions", body if isinstance(body, bytes) else {"messages": HI, "stream": True} | body
-    )
-    assert (
-        status == 400
-        and words in reply["error"]["message"]
-        and reply["error"].keys() == {"message", "type", "param", "code"}
-    )
+    if isinstance(body, dict):
+        body = {"messages": HI, "stream": True} | body
+    status, _, reply = server.call("/v1/chat/completions", body)
+    assert status == 400
+    assert words in reply["error"]["message"]
+    assert reply["error"].keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("others", [{"prompt": "a"}, {"prompt": "a", "stream": True}, {"prompt": None}, {}])
+@pytest.mark.parametrize("embeds", ["AAAA", ["AAAA"], ""])
+def test_prompt_embeds_are_refused_by_name(server, embeds, others):
+    status, _, reply = server.call("/v1/completions", {"prompt_embeds": embeds, **others})
+    assert status == 400
+    assert reply["error"]["param"] == "prompt_embeds"
+    assert "prompt_embeds" in reply["error"]["message"]
+
+
+def test_null_prompt_embeds_are_unset(server):
+    status, _, _ = server.call("/v1/completions", {"prompt": "a", "max_tokens": 1, "prompt_embeds": None})
+    assert status == 200
 
 
 def test_nulls_and_unknown_fields_are_ignored(server):
@@ -477,18 +482,14 @@ def test_nulls_and_unknown_fields_are_ignored(server):
 
 def test_keys_limits_and_small_routes(small):
     key = {"Authorization": "Bearer secret"}
-    assert [small.call(path)[0] for path in ("/v1/models", "/tokenizer_info", "/health", "/metrics", "/version")] == [
-        401,
-        401,
-        200,
-        200,
-        200,
-    ]
+    statuses_with_no_key = {"/v1/models": 401, "/tokenizer_info": 401, "/health": 200, "/metrics": 200, "/version": 200}
+    for path, status in statuses_with_no_key.items():
+        assert small.call(path)[0] == status, path
     assert small.call("/v1/models", headers={"Authorization": "Bearer é"})[0] == 401
     assert small.call("/v1/completions", {"prompt": "a" * 50_000}, key)[0] == 413
     assert small.call("/nowhere", headers=key)[2]["error"]["type"] == "not_found_error"
     assert small.call("/tokenizer_info", headers=key)[2]["eos_token"] == "<|im_end|>"
-    assert [(each.id, each.max_model_len) for each in client_of(small).models.list()] == [("tiny", 1024)]
+    assert [(card.id, card.max_model_len) for card in client_of(small).models.list()] == [("tiny", 1024)]
     with pytest.raises(openai.NotFoundError, match="served are tiny"):
         client_of(small).completions.create(model="other", prompt="a")
 
@@ -497,13 +498,13 @@ def test_metrics_count(server):
     before = server.metrics()
     client_of(server).completions.create(model="tiny", prompt=[1] * 5, max_tokens=9, logit_bias={"1": 100})
     change = {name: value - before[name] for name, value in server.metrics().items()}
-    assert (change["prompt_tokens_total"], change["generation_tokens_total"], change["request_success_total"]) == (
-        5,
-        9,
-        1,
-    )
-    assert change["spec_decode_num_accepted_tokens_total"] == 6 and change["inter_token_latency_seconds_count"] == 2
-    assert change["time_to_first_token_seconds_count"] == change["e2e_request_latency_seconds_count"] == 1
+    assert change["prompt_tokens_total"] == 5
+    assert change["generation_tokens_total"] == 9
+    assert change["request_success_total"] == 1
+    assert change["spec_decode_num_accepted_tokens_total"] == 6
+    assert change["inter_token_latency_seconds_count"] == 2
+    assert change["time_to_first_token_seconds_count"] == 1
+    assert change["e2e_request_latency_seconds_count"] == 1
 
 
 @pytest.mark.parametrize(("timeout", "is_finished"), [(30, True), (0, False)])
@@ -513,35 +514,22 @@ def test_a_signal_lets_streams_finish_or_tells_them(model, timeout, is_finished)
         running = pool.submit(server.call, "/v1/completions", body)
         server.wait_for(num_requests_running=1)
         server.process.send_signal(signal.SIGTERM)
-        text = running.result()[2]
-        assert ('"finish_reason":"length"' in text) == ('"error"' not in text) == is_finished
+        _, _, text = running.result()
+        assert ('"finish_reason":"length"' in text) == is_finished
+        assert ('"error"' not in text) == is_finished
         assert server.process.wait(30) == 0
 
 
 def test_bench_serve(server, capsys):
-    assert (
-        main(
-            [
-                "bench",
-                "serve",
-                server.url,
-                "--max-concurrency",
-                "3",
-                "--random-input-len",
-                "5",
-                "--random-output-len",
-                "9",
-                "--json",
-            ]
-        )
-        == 0
-    )
+    flags = ["--max-concurrency=3", "--random-input-len=5", "--random-output-len=9", "--json"]
+    assert main(["bench", "serve", server.url, *flags]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["requests"] == 6 and report["output_tokens_per_second"] * report["seconds"] == pytest.approx(54)
+    assert report["requests"] == 6
+    assert report["output_tokens_per_second"] * report["seconds"] == pytest.approx(54)
     assert main(["bench", "serve", "--base-url", f"{server.url}/v1", "--model", "other"]) == 1
     assert "404" in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_one_line(server, model, capsys):
-    assert main(["serve", str(model), "--port", server.url.rpartition(":")[2]]) == 1
+    assert main(["serve", str(model), "--port", str(urlsplit(server.url).port)]) == 1
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
