@@ -37,9 +37,15 @@ def product_timer(format_name: str, num_rows: int, num_tokens: int, num_threads:
 
     weight = Weight("", sample.format, (num_rows, NUM_COLUMNS), read_rows)
     backend = create_backend("native", Setup("cpu", num_threads))
-    forward = backend.compile(lambda ops, batch: ops.linear(ops.embed(embeddings, batch, 1.0), Linear(weight))[0])
+    forward = backend.compile(lambda ops, batch: ops.linear(ops.embed(embeddings, batch, scale=1.0), Linear(weight))[0])
     positions = np.arange(num_tokens)
-    batch = Batch.of(positions % NUM_SAMPLE_ROWS, positions, [0, num_tokens], [0] * num_tokens, [0, num_tokens])
+    batch = Batch.of(
+        token_ids=positions % NUM_SAMPLE_ROWS,
+        positions=positions,
+        row_starts=[0, num_tokens],
+        pages=[0] * num_tokens,
+        page_starts=[0, num_tokens],
+    )
 
     def run() -> float:
         forward(batch)  # wakes the threads

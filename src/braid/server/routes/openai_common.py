@@ -26,23 +26,30 @@ from braid.server.wire import (
     new_id,
 )
 
+_MAX_STOP_TOKENS = 1024
+_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot spell
+_END_OF_STREAM = "data: [DONE]\n\n"
+
+_TokenIdText = Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
 class OpenAIBody(SamplingBody):
+    """The fields that completions and chat completions share."""
+
     n: Annotated[Int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Int | None = None
     max_completion_tokens: Int | None = None
     min_tokens: Int | None = None
     stop: Stop | Stops | None = None
-    stop_token_ids: Annotated[list[Int], Field(max_length=1024)] | None = None
+    stop_token_ids: Annotated[list[Int], Field(max_length=_MAX_STOP_TOKENS)] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    logit_bias: (
-        dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
+    logit_bias: dict[_TokenIdText, _Bias] | None = None
     prompt_logprobs: NumLogprobs | None = None
     response_format: Format | None = None
     structured_outputs: Json | None = None
@@ -51,59 +58,74 @@ class OpenAIBody(SamplingBody):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _refuse_many(cls, given: object) -> object:
+    def _refuse_many_biases(cls, given: object) -> object:
+        """Refuses a huge object before each of its entries is checked."""
         if isinstance(given, dict) and len(given) > MAX_ITEMS:
             raise ValueError(f"there are more than {MAX_ITEMS} entries")
         return given
 
     def sampling(self) -> Json:
+        """Returns the fields of `SamplingParams` that the request sets."""
         names = OpenAIBody.model_fields.keys() - SamplingBody.model_fields.keys()
         names -= {"max_completion_tokens", "response_format", "return_token_ids", "stream_options"}
         fields = super().sampling() | self.model_dump(include=names, exclude_none=True)
-        fields["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if stop]
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        fields["stop"] = [stop for stop in stops or [] if stop]
         fields["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         if self.max_completion_tokens is not None:
             fields["max_tokens"] = self.max_completion_tokens
-        format = self.response_format.sampling() if self.response_format else {}
-        if format and self.structured_outputs is not None:
-            raise ApiError(400, "give response_format or structured_outputs, not both", "structured_outputs")
-        return fields | format
+        if self.response_format is not None:
+            format_fields = self.response_format.sampling()
+            if format_fields and self.structured_outputs is not None:
+                raise ApiError(400, "give response_format or structured_outputs, not both", "structured_outputs")
+            fields |= format_fields
+        return fields
 
 
 def spell(service: Service, token: int) -> str:
-    """Different for each token of a position: one that is part of a character is given as its bytes."""
-    spelling = service.token_bytes(token)
+    """Returns a token's text for a table of logprobs.
+
+    The tokens of one position must differ in it, so one that is part of a character is spelled as its bytes, and one
+    with no text as its id.
+    """
+    token_bytes = service.token_bytes(token)
     try:
-        return spelling.decode() or f"token_id:{token}"
+        return token_bytes.decode() or f"token_id:{token}"
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
-def finite(entry: Logprob) -> float:
-    return max(entry.logprob, -9999.0)
+def finite_logprob(entry: Logprob) -> float:
+    return max(entry.logprob, _LOWEST_LOGPROB)
 
 
-def about_prompt(body: OpenAIBody, result: RequestOutput) -> Json:
-    """vLLM's extensions, from a request's first result."""
-
-    def describe(entries: Mapping[int, Logprob] | None) -> Json | None:
-        fields = {
-            str(token): {"logprob": finite(each), "rank": each.rank, "decoded_token": each.decoded_token}
-            for token, each in (entries or {}).items()
-        }
-        return fields or None
-
-    fields: Json = {"prompt_token_ids": result.prompt_token_ids} if body.return_token_ids else {}
+def prompt_fields(body: OpenAIBody, result: RequestOutput) -> Json:
+    """Returns the fields with which vLLM describes the prompt, from a request's first result."""
+    fields: Json = {}
+    if body.return_token_ids:
+        fields["prompt_token_ids"] = result.prompt_token_ids
     if body.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = list(map(describe, result.prompt_logprobs or []))
+        fields["prompt_logprobs"] = [_prompt_position(entries) for entries in result.prompt_logprobs or []]
     return fields
 
 
-def envelope(prefix: str, kind: str, model: str) -> Json:
-    return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
+def _prompt_position(entries: Mapping[int, Logprob] | None) -> Json | None:
+    """Returns the logprobs at one position of the prompt, by token id. The first position has none."""
+    if not entries:
+        return None
+    return {
+        str(token): {"logprob": finite_logprob(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+        for token, entry in entries.items()
+    }
+
+
+def envelope(id_prefix: str, kind: str, model: str) -> Json:
+    """Returns the fields that open a reply, and every chunk of a streamed one."""
+    return {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(reply: Reply) -> Json:
+    """Returns the counts of tokens, which are final once the reply has been read."""
     return {
         "prompt_tokens": reply.num_prompt_tokens,
         "completion_tokens": reply.num_output_tokens,
@@ -113,28 +135,41 @@ def usage(reply: Reply) -> Json:
 
 
 def merge(whole: Json, piece: Json) -> None:
-    """Adds a streamed piece to what came before, as a client does. An unstreamed reply is made this way."""
+    """Adds a streamed piece to what came before, as a client does. An unstreamed reply is made this way.
+
+    Texts and lists grow, objects are merged key by key, and any other value that is not null replaces the last.
+    """
     for key, value in piece.items():
-        if whole.get(key) is None or not isinstance(value, str | list | dict) or key == "finish_reason":
-            whole[key] = whole.get(key) if value is None else value
+        if value is None:
+            whole.setdefault(key, None)
+        elif whole.get(key) is None or key == "finish_reason":
+            whole[key] = value
         elif isinstance(value, dict):
             merge(whole[key], value)
-        else:
+        elif isinstance(value, str | list):
             whole[key] += value
+        else:
+            whole[key] = value
 
 
 def stream(chunks: AsyncIterator[Json], head: Json, body: OpenAIBody, reply: Reply) -> Response:
+    """Returns a response that sends each chunk as an event, with the fields of `head`."""
+
     async def events() -> AsyncIterator[str]:
         async for chunk in chunks:
             yield event(head | chunk)
         if body.stream_options.include_usage:
             yield event(head | {"choices": [], "usage": usage(reply)})
-        yield "data: [DONE]\n\n"
+        yield _END_OF_STREAM
 
-    return EventStream(events(), lambda error: event(error.body("")) + "data: [DONE]\n\n")
+    def error_events(error: ApiError) -> str:
+        return event(error.body(path="")) + _END_OF_STREAM
+
+    return EventStream(events(), error_events)
 
 
 async def collect(chunks: AsyncIterator[Json]) -> Json:
+    """Merges all the chunks into one object, with its choices in order."""
     whole: Json = {}
     choices: dict[int, Json] = {}
     async for chunk in chunks:

@@ -12,10 +12,14 @@ from braid.server.routes.chat import Conversation, Message
 from braid.server.service import Service
 from braid.server.wire import Body, Items, Json, Many, Served, json_response
 
+_DETOKENIZE_LIMIT = 2**18  # tokens, unless the context holds more
+
 router = APIRouter()
 
 
 class TokenizeBody(Conversation):
+    """A request for the tokens of either a prompt or a conversation."""
+
     model: str | None = None
     prompt: str | None = None
     messages: Items[Message] | None = None
@@ -23,11 +27,13 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
+    """A request for the text of tokens."""
+
     model: str | None = None
     tokens: Many[int]
 
 
-def _card(service: Service, name: str) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     return {
         "id": name,
         "object": "model",
@@ -39,6 +45,7 @@ def _card(service: Service, name: str) -> Json:
 
 @router.get("/health")
 async def health(service: Served) -> Response:
+    """Says that the engine is running. While it is not, asking for the service gives a 503."""
     return json_response({"status": "ok"})
 
 
@@ -49,27 +56,30 @@ async def get_version() -> Response:
 
 @router.get("/metrics")
 async def metrics(service: Served) -> Response:
+    """Returns the metrics in Prometheus's text format."""
     return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/expert_load")
 async def expert_load(service: Served) -> Response:
+    """Returns the load on the experts, as their balancer has measured it."""
     return json_response(await service.offload(service.expert_load))
 
 
 @router.get("/v1/models")
 async def list_models(service: Served) -> Response:
-    return json_response({"object": "list", "data": [_card(service, name) for name in service.names]})
+    return json_response({"object": "list", "data": [_model_card(service, name) for name in service.names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, service: Served) -> Response:
-    return json_response(_card(service, service.name(name)))
+    return json_response(_model_card(service, service.name(name)))
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, service: Served) -> Response:
-    service.name(body.model)
+    """Returns the tokens that a completion or a chat completion would have as its prompt."""
+    service.name(body.model)  # refuses a model that is not served
 
     def encode() -> list[int]:
         if body.prompt is not None and body.messages is None:
@@ -84,13 +94,15 @@ async def tokenize(body: TokenizeBody, service: Served) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: Served) -> Response:
-    service.name(body.model)
-    if len(body.tokens) > (limit := max(service.reader.max_model_len, 2**18)):
+    service.name(body.model)  # refuses a model that is not served
+    limit = max(service.reader.max_model_len, _DETOKENIZE_LIMIT)
+    if len(body.tokens) > limit:
         raise ApiError(400, f"tokens has more than {limit:,} entries", "tokens")
-    text = await service.offload(
-        lambda: service.tokenizer.decode(service.reader.check_tokens("each of tokens", body.tokens))
-    )
-    return json_response({"prompt": text})
+
+    def decode() -> str:
+        return service.tokenizer.decode(service.reader.check_tokens("each of tokens", body.tokens))
+
+    return json_response({"prompt": await service.offload(decode)})
 
 
 @router.get("/tokenizer_info")
