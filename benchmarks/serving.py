@@ -150,7 +150,7 @@ def stall(url: str, num_prompt_tokens: int) -> None:
             is_over.set()
         seconds = time.monotonic() - start
     longest_gap_seconds = max(gaps.result(), default=0)
-    slowest_answer_ms = 1000 * max(answers.result())
+    slowest_answer_ms = 1000 * max(answers.result(), default=0)
     print(
         f"prompt {seconds:.1f} s; longest stall {longest_gap_seconds:.2f} s; slowest /health {slowest_answer_ms:.0f} ms"
     )
