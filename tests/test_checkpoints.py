@@ -35,21 +35,28 @@ def refused(path, cause):
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_windows_text(data):
+    """Returns text with a byte-order mark and carriage returns."""
+    return b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
 
 
 def test_a_file_stands_for_its_folder_and_strays_are_ignored(folder, copy):
     (copy / "consolidated.safetensors").write_bytes(b"not read")
-    (copy / "config.json").write_bytes(b"\xef\xbb\xbf" + (copy / "config.json").read_bytes().replace(b"\n", b"\r\n"))
+    (copy / "config.json").write_bytes(as_windows_text((copy / "config.json").read_bytes()))
     assert answer(copy / "model.safetensors") == answer(copy) == answer(folder)
 
 
-def test_e18_split_gguf_through_links(folder, tmp_path):
+def test_a_split_gguf_loads_through_links(folder, tmp_path):
     for name in ("blobs", "links"):
         (tmp_path / name).mkdir()
     tiny.to_gguf(folder, tmp_path / "blobs/m.gguf", split_max_tensors=12, small_first_shard=True)
     for number, part in enumerate(sorted((tmp_path / "blobs").iterdir())):
-        (tmp_path / "links" / part.name).symlink_to(part.rename(part.with_name(f"hash{number}")))
+        blob = part.rename(part.with_name(f"hash{number}"))
+        (tmp_path / "links" / part.name).symlink_to(blob)
     first, second, third = sorted((tmp_path / "links").iterdir())
     assert answer(first) == answer(second) == answer(first.parent) == answer(tiny.to_gguf(folder, tmp_path / "a.gguf"))
     refused(tmp_path / "blobs/hash1", "is part 2 of 3")
@@ -60,7 +67,8 @@ def test_e18_split_gguf_through_links(folder, tmp_path):
 def test_without_a_tokenizer(folder, copy):
     (copy / "tokenizer.json").unlink()
     assert answer(copy, tokenizer=folder) == answer(folder)
-    assert len(LLM(copy).generate(tiny.as_prompt([1]), SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 16
+    (result,) = LLM(copy).generate(tiny.as_prompt([1]), SamplingParams(ignore_eos=True))
+    assert len(result.outputs[0].token_ids) == 16
     with pytest.raises(BraidError, match="no tokenizer"):
         answer(copy)
 
@@ -149,13 +157,17 @@ def test_damaged_input_is_read_or_refused(saved, tmp_path):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json", "a.gguf"])
 def test_what_stands_in_for_a_file_is_recognised(folder, copy, name):
-    path = tiny.to_gguf(folder, copy / name) if name.endswith("gguf") else copy / name
-    target, whole = path if name.endswith("gguf") else copy, path.read_bytes()
+    path = copy / name
+    target = tiny.to_gguf(folder, path) if name.endswith("gguf") else copy
+    whole = path.read_bytes()
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 456\n")
     refused(target, f"{name} is a Git LFS pointer.*git lfs pull")
     path.write_text("<!DOCTYPE html>\n<html>")
     refused(target, "is a web page")
-    for content in (bytes(len(whole)), *([] if name.endswith("json") else [b"", whole[: len(whole) // 2]])):
+    unfinished = [bytes(len(whole))]
+    if not name.endswith("json"):
+        unfinished += [b"", whole[: len(whole) // 2]]
+    for content in unfinished:
         path.write_bytes(content)
         refused(target, "unfinished download")
     path.unlink()
@@ -168,16 +180,19 @@ def test_what_stands_in_for_a_file_is_recognised(folder, copy, name):
 
 
 def test_a_hub_cache_with_windows_text_files(folder, tmp_path):
-    snapshot, blobs = tmp_path / "modèles 模型/snapshots/main", tmp_path / "modèles 模型/blobs"
-    snapshot.mkdir(parents=True), blobs.mkdir()
+    links = tmp_path / "modèles 模型/snapshots/main"
+    blobs = tmp_path / "modèles 模型/blobs"
+    links.mkdir(parents=True)
+    blobs.mkdir()
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     files["chat_template.jinja"] = tiny.TEMPLATE.encode() + b"\n"
     for number, (name, data) in enumerate(files.items()):
         is_text = not name.endswith("safetensors")
-        (blobs / str(number)).write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") if is_text else data)
-        (snapshot / name).symlink_to(f"../../blobs/{number}")
-    chat = [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, logprobs=1)
-    assert LLM(snapshot).chat(*chat)[0] == LLM(folder).chat(*chat)[0]
+        (blobs / str(number)).write_bytes(as_windows_text(data) if is_text else data)
+        (links / name).symlink_to(f"../../blobs/{number}")
+    messages = [{"role": "user", "content": "Hi"}]
+    params = SamplingParams(temperature=0, logprobs=1)
+    assert LLM(links).chat(messages, params)[0] == LLM(folder).chat(messages, params)[0]
 
 
 def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):

@@ -18,8 +18,9 @@ from braid.checkpoint.hub import choose_gguf
 
 @pytest.fixture
 def hub(tmp_path):
-    """The files of org/model, the names that were downloaded, and a function that runs `braid chat`."""
-    files, downloaded = {}, set()
+    """Yields the files of org/model, the names that were downloaded whole, and a function that runs `braid chat`."""
+    files = {}
+    downloaded = set()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -34,8 +35,10 @@ def hub(tmp_path):
                 body = files[name]
                 downloaded.add(name)
             else:
-                return self.send_error(404)
-            if last := self.headers.get("Range", "").partition("bytes=0-")[2]:
+                self.send_error(404)
+                return
+            last = self.headers.get("Range", "").partition("bytes=0-")[2]
+            if last:
                 downloaded.discard(name)
                 self.send_response(206)
                 self.send_header("Content-Range", f"bytes 0-{last}/{len(body)}")
@@ -46,7 +49,8 @@ def hub(tmp_path):
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("X-Repo-Commit", "a" * 40)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            if self.command == "GET":
+                self.wfile.write(body)
 
         do_HEAD = do_GET
 
@@ -69,19 +73,24 @@ def test_only_the_needed_files_are_downloaded_and_then_serve_offline(hub, folder
     needed = set(files)
     tiny.to_gguf(folder, tmp_path / "m-BF16.gguf", "BF16", split_max_tensors=12)
     parts = {f"BF16/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
-    files |= parts | dict.fromkeys(
-        ["pytorch_model.bin", "modeling.py", "m-F16.gguf", "original/model.safetensors"], b"x"
-    )
+    unwanted = ["pytorch_model.bin", "modeling.py", "m-F16.gguf", "original/model.safetensors"]
+    files |= parts | dict.fromkeys(unwanted, b"x")
 
     for model in ("org/model", "org/model:bf16"):
-        assert "2 full attention" in chat(model, "inspect").stdout and not downloaded
+        assert "2 full attention" in chat(model, "inspect").stdout
+        assert not downloaded
     expected = chat(str(folder)).stdout
-    assert expected.strip() and chat("org/model").stdout == expected and downloaded == needed
-    assert chat("org/model:bf16").stdout == expected and downloaded == needed | set(parts)
+    assert expected.strip()
+    assert chat("org/model").stdout == expected
+    assert downloaded == needed
+    assert chat("org/model:bf16").stdout == expected
+    assert downloaded == needed | set(parts)
     files.clear()
     assert chat("org/model").stdout == chat("org/model:BF16").stdout == expected
     missing = chat("org/other")
-    assert missing.returncode == 1 and missing.stderr.count("\n") == 1 and "org/other" in missing.stderr
+    assert missing.returncode == 1
+    assert missing.stderr.count("\n") == 1
+    assert "org/other" in missing.stderr
 
 
 def test_choosing_among_gguf_files():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from packers import awq, compressed, edit, fp8, gptq, mx, oracle, padded, quantize
+from packers import altered, awq, compressed, edit, fp8, gptq, mx, oracle, padded, quantize
 from single_ops import relative_error, run
 from test_kernels import exactly_quantizable
 
@@ -51,7 +51,10 @@ SCHEMES = {
     "gptq-padded": (method("auto-round", bits=4, group_size=64), padded(gptq(4, 64), 64)),
     "awq-padded": (method("awq", bits=4, group_size=64), padded(awq(64), 64)),
     "packed-padded": (targets(num_bits=4, group_size=64), padded(compressed(4, 64), 64)),
-    "int8": (targets(num_bits=8, strategy="channel"), compressed(8, -1, False, False, dtype=torch.float32)),
+    "int8": (
+        targets(num_bits=8, strategy="channel"),
+        compressed(8, -1, packed=False, symmetric=False, dtype=torch.float32),
+    ),
     "fp8-tensor": (method("fp8"), fp8(999, 999, shape=())),
     "fp8-channel": (targets(num_bits=8, type="float", strategy="channel"), fp8(1, 999)),
     "fp8-vector": (method("fp8"), fp8(1, 999, shape=(-1,))),
@@ -64,7 +67,7 @@ SCHEMES = {
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """Its 96-wide experts end in half of a 64-wide group."""
+    """Returns a saved model whose 96-wide experts end in half of a 64-wide group."""
     model = tiny.build("qwen3-moe", vocab_size=304, hidden_size=128, moe_intermediate_size=96, num_hidden_layers=2)
     return tiny.save(model, tmp_path_factory.mktemp("source"))
 
@@ -76,9 +79,12 @@ def folders(request, source, tmp_path_factory):
 
 
 def check(packed, plain, **options):
+    """Compares both CPU backends on the packed model with transformers on the plain one."""
     expected = tiny.logits_of(oracle(plain), TOKENS)
-    assert tiny.errors(tiny.logprobs_of(LLM(packed, backend="reference", **options), TOKENS), expected).max() < 1e-4
-    assert np.median(tiny.errors(tiny.logprobs_of(LLM(packed, **options), TOKENS), expected)) < 0.05
+    reference = tiny.logprobs_of(LLM(packed, backend="reference", **options), TOKENS)
+    assert tiny.errors(reference, expected).max() < 1e-4
+    native = tiny.logprobs_of(LLM(packed, **options), TOKENS)
+    assert np.median(tiny.errors(native, expected)) < 0.05
 
 
 def test_layers_experts_embedding_and_head_match_transformers(folders):
@@ -86,14 +92,14 @@ def test_layers_experts_embedding_and_head_match_transformers(folders):
 
 
 def test_kernels_decode_exactly_and_multiply_right(folders, isa):
-    packed, plain = (
-        open_checkpoint(each).weights.take("model.layers.1.mlp.experts.2.down_proj.weight", 128, 96) for each in folders
-    )
+    name = "model.layers.1.mlp.experts.2.down_proj.weight"
+    packed, plain = (open_checkpoint(folder).weights.take(name, 128, 96) for folder in folders)
     expected = plain.to_floats()
     rows = run("native", lambda ops, batch, _: ops.embed(packed, batch, 1.0), np.ones((128, 1)))
     np.testing.assert_allclose(rows, expected, rtol=0, atol=2e-7)
     x = exactly_quantizable(np.random.default_rng(0), 70, 96)
-    if (groups := packed.groups()) is not None:
+    groups = packed.groups()
+    if groups is not None:
         x[:, np.argsort(groups, kind="stable")] = x.copy()
     whole, *parts = (
         run("native", lambda ops, _, x: ops.linear(x, Linear(packed))[0], x[:count]) for count in (70, 1, 6)
@@ -103,9 +109,12 @@ def test_kernels_decode_exactly_and_multiply_right(folders, isa):
 
 
 def test_mapped_experts_give_the_same_bits(folders, isa, caplog):
-    resident, mapped = (tiny.logprobs_of(LLM(folders[0], mmap_experts=each), TOKENS) for each in (False, True))
+    packed, _ = folders
+    resident = tiny.logprobs_of(LLM(packed, mmap_experts=False), TOKENS)
+    mapped = tiny.logprobs_of(LLM(packed, mmap_experts=True), TOKENS)
     np.testing.assert_array_equal(mapped, resident)
-    assert ("stay memory-mapped" in caplog.text) != ("mxfp8-bf16" in str(folders[0]))
+    can_be_mapped = "mxfp8-bf16" not in str(packed)  # its codes are narrowed as they are read
+    assert ("stay memory-mapped" in caplog.text) == can_be_mapped
 
 
 def test_nothing_is_widened(folders):
@@ -116,16 +125,19 @@ def test_nothing_is_widened(folders):
 
 @pytest.mark.parametrize("name", ["gptq-3", "awq", "fp8-block", "fp8-channel", "mxfp4"])
 def test_slices_hold_the_same_weights(source, name, tmp_path):
-    packed, _ = quantize(source, tmp_path, SCHEMES[name][0], {ALL: SCHEMES[name][1]})
+    config, packer = SCHEMES[name]
+    packed, _ = quantize(source, tmp_path, config, {ALL: packer})
     weight = open_checkpoint(packed).weights.take("lm_head.weight", 304, 128)
     part = weight.slice_columns(range(64, 128)).slice_rows(range(3, 90)).reorder(np.array([50, 2]))
     np.testing.assert_array_equal(part.to_floats(), weight.to_floats()[[53, 5], 64:])
-    viewed, x = weight.slice_columns(range(64, 128)).slice_rows(range(8, 88)), np.eye(64, dtype=np.float32)
+    viewed = weight.slice_columns(range(64, 128)).slice_rows(range(8, 88))
+    x = np.eye(64, dtype=np.float32)
     native = run("native", lambda ops, _, x: ops.linear(x, Linear(viewed))[0], x)
-    assert viewed.view and relative_error(native.T, weight.to_floats()[8:88, 64:]) < 1e-6
+    assert viewed.view
+    assert relative_error(native.T, weight.to_floats()[8:88, 64:]) < 1e-6
 
 
-def test_e22_widths_and_kinds_differ_within_a_layer(source, tmp_path):
+def test_widths_and_kinds_differ_within_a_layer(source, tmp_path):
     extra = {r".*up_proj$": {"bits": 8}, ".*self_attn.*": {"bits": 8, "data_type": "fp", "group_size": [64, 64]}}
     extra |= {"model.layers.1.self_attn.v_proj": {"bits": 16}, ".*mlp\\.gate.*": {"bits": 16}}
     packers = {r"1\.self_attn\.v_proj": None, "attn.*proj": fp8(64, 64), "up_proj": gptq(8, 32), LAYERS: gptq(4, 32)}
@@ -140,7 +152,8 @@ def test_stacked_fp8_experts(tmp_path):
 
 def test_mimos_full_layers_share_scales_between_k_and_v(tmp_path):
     model = tiny.build("mimo-real-heads", num_key_value_heads=2)
-    source, block = tiny.save(model, tmp_path / "source"), fp8(128, 128, "weight_scale_inv")
+    source = tiny.save(model, tmp_path / "source")
+    block = fp8(128, 128, "weight_scale_inv")
     name = "model.layers.1.self_attn.{}_proj.{}"
     packed, plain = quantize(
         source, tmp_path, method("fp8", weight_block_size=[128, 128]), {r"1\.self_attn\.[kv]": None, LAYERS: block}
@@ -152,7 +165,7 @@ def test_mimos_full_layers_share_scales_between_k_and_v(tmp_path):
             name.format(side, key): torch.cat([shard[key][part] for shard, _ in shards])
             for key, part in (("weight", rows), ("weight_scale_inv", scale_rows))
         }
-        floats = {name.format(side, "weight"): torch.cat([torch.from_numpy(each[rows]) for _, each in shards])}
+        floats = {name.format(side, "weight"): torch.cat([torch.from_numpy(matrix[rows]) for _, matrix in shards])}
         edit(packed, lambda tensors, _, new=stored: tensors.update(new))
         edit(plain, lambda tensors, _, new=floats: tensors.update(new))
     check(packed, plain)
@@ -190,14 +203,6 @@ def test_rules_go_by_whole_stored_names():
         assert {name: schemes(name).bits for name in expected} == expected
 
 
-def _with(packer, **changes):
-    def pack(weight):
-        tensors, values = packer(weight)
-        return {key: each for key, each in (tensors | changes).items() if each is not None}, values
-
-    return pack
-
-
 _INT4 = method("gptq", bits=4, group_size=32)
 
 
@@ -215,13 +220,13 @@ _INT4 = method("gptq", bits=4, group_size=32)
         (method("auto-round", bits=8, data_type="mx_fp"), gptq(8, 32), "integers, but the config says 8-bit floats"),
         (method("fp8", fmt="e5m2"), fp8(1, 999), "e5m2.*e4m3"),
         (method("fp8"), mx(8, dtype=torch.float8_e5m2), "F8_E5M2.*supported"),
-        (method("fp8"), _with(mx(8), weight=torch.full((128, 128), 0.3)), "not E4M3"),
-        (method("fp8"), _with(mx(8), weight_scale=None), "weight_scale is missing"),
+        (method("fp8"), altered(mx(8), weight=torch.full((128, 128), 0.3)), "not E4M3"),
+        (method("fp8"), altered(mx(8), weight_scale=None), "weight_scale is missing"),
         (method("fp8", weight_block_size=[32, 32]), fp8(64, 32), "scales of the shape"),
-        (targets(num_bits=4, type="float"), _with(mx(4), weight_global_scale=torch.ones(1)), "NVFP4.*supported"),
-        (_INT4, _with(gptq(4, 32), qzeros=None), "qzeros is missing"),
-        (_INT4, _with(gptq(4, 32), g_idx=torch.arange(128).int()), "g_idx"),
-        (_INT4, _with(gptq(4, 32), scales=torch.ones(4, 0)), "scales of the shape"),
+        (targets(num_bits=4, type="float"), altered(mx(4), weight_global_scale=torch.ones(1)), "NVFP4.*supported"),
+        (_INT4, altered(gptq(4, 32), qzeros=None), "qzeros is missing"),
+        (_INT4, altered(gptq(4, 32), g_idx=torch.arange(128).int()), "g_idx"),
+        (_INT4, altered(gptq(4, 32), scales=torch.ones(4, 0)), "scales of the shape"),
         ({}, gptq(4, 32), "does not say"),
     ],
 )
@@ -237,7 +242,8 @@ def test_quantizing_at_load_equals_a_quantized_file(saved, kind, tmp_path):
     _, folder = saved("granite-moe")
     path = tiny.to_gguf(folder, tmp_path / "a.gguf", kind.upper())
     for backend in ("native", "reference"):
-        got, expected = LLM(folder, quantization=kind, backend=backend), LLM(path, backend=backend)
+        got = LLM(folder, quantization=kind, backend=backend)
+        expected = LLM(path, backend=backend)
         np.testing.assert_allclose(tiny.logprobs_of(got, TOKENS), tiny.logprobs_of(expected, TOKENS), atol=1e-5)
 
 
@@ -270,7 +276,8 @@ def test_the_checkpoints_scales_serve_an_fp8_cache_only(saved, names, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model")
     assert 0.005 < np.median(errors(0.02, kv_cache_dtype="fp8")) < 0.08
     assert np.median(errors(1e-4, kv_cache_dtype="fp8")) > 0.3  # all is clipped
-    assert np.median(errors(-1.0)) < 0.003 and np.median(errors(-1.0, kv_cache_dtype="int8")) < 0.02
+    assert np.median(errors(-1.0)) < 0.003
+    assert np.median(errors(-1.0, kv_cache_dtype="int8")) < 0.02
     with pytest.raises(BraidError, match="positive"):
         errors(-1.0, kv_cache_dtype="fp8")
 
@@ -290,7 +297,8 @@ def test_a_gguf_type_with_no_kernel_is_named(saved, tmp_path):
 def test_a_model_twice_the_allowed_memory_gives_the_same_tokens(tmp_path):
     def grow(tensors, config):
         config |= {"moe_intermediate_size": 32768, "num_local_experts": 96, "num_experts": 96}
-        for name in (f"model.layers.0.mlp.experts.{number}." for number in range(96)):
+        for number in range(96):
+            name = f"model.layers.0.mlp.experts.{number}."
             gate, up, down = torch.randn(3, 64, 32768, dtype=torch.bfloat16) / 20
             tensors |= {
                 f"{name}gate_proj.weight": gate.view(-1, 64),
@@ -304,8 +312,9 @@ def test_a_model_twice_the_allowed_memory_gives_the_same_tokens(tmp_path):
     program = f"""import braid
 params = braid.SamplingParams(seed=1, logprobs=0, ignore_eos=True)
 print(braid.LLM({str(folder)!r}, num_threads=2).generate("The same tokens?", params)[0].outputs)"""
-    free, limited = (
-        subprocess.run(
+
+    def run_program(start=None):
+        return subprocess.run(
             [sys.executable, "-c", program],
             capture_output=True,
             text=True,
@@ -313,8 +322,11 @@ print(braid.LLM({str(folder)!r}, num_threads=2).generate("The same tokens?", par
             preexec_fn=start,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
-        for start in (None, lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)))
-    )
+
+    free = run_program()
+    limited = run_program(lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)))
     (folder / "model.safetensors").unlink()
-    assert limited.stdout == free.stdout != ""
-    assert "memory-mapped" in limited.stderr and "memory-mapped" not in free.stderr
+    assert free.stdout != ""
+    assert limited.stdout == free.stdout
+    assert "memory-mapped" in limited.stderr
+    assert "memory-mapped" not in free.stderr

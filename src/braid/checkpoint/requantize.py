@@ -13,8 +13,12 @@ _SPARED = re.compile(r"\.(gate|shared_expert_gate|conv1d)\.weight$")  # routers,
 
 
 def requantize(name: str, weight: Weight, target: Format) -> Weight:
-    """`name` is the model's. Vectors stay as they are, as do rows that are not whole blocks."""
-    if len(weight.shape) < 2 or weight.format not in FLOATS or weight.num_columns % 32 or _SPARED.search(name):
+    """Returns a float matrix in the target format, and any other weight as it is. `name` is the model's for it.
+
+    Matrices whose rows are not whole blocks stay as they are too.
+    """
+    is_float_matrix = len(weight.shape) >= 2 and weight.format in FLOATS
+    if not is_float_matrix or weight.num_columns % target.block_weights or _SPARED.search(name):
         return weight
     import gguf
 

@@ -150,6 +150,8 @@ def deferred(name: str, example: Weight, make: Callable[[], Weight]) -> Weight:
 
 
 class _DeferredRows:
+    """The rows of a weight that is made on first use, and then kept."""
+
     __slots__ = ("_made", "_make")
 
     def __init__(self, make: Callable[[], Weight]) -> None:

@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 from braid.checkpoint.config import Config
 from braid.checkpoint.formats import FLOATS
 from braid.checkpoint.safetensors.packed import PackedLayer, ScaleRows
+from braid.checkpoint.safetensors.packings import assemble
 from braid.checkpoint.safetensors.schemes import Scheme, Schemes, read_schemes
 from braid.checkpoint.safetensors.table import Names, TensorTable, TensorType
 from braid.checkpoint.store import Stored
@@ -42,22 +44,29 @@ _Indices = dict[str, int]  # of tensors in the table, by a name or by the last p
 _NONE = -1  # in place of an index or a number
 
 
+class _Target(NamedTuple):
+    """What a name stands for: either a plain tensor of the table, or a packed layer."""
+
+    tensor_index: int = _NONE
+    layer_number: int = _NONE
+
+
 def gather_layers(
     source: str, config: Config, table: TensorTable, find_scale_rows: FindScaleRows
 ) -> Mapping[str, Stored]:
     """Returns the tensors with each quantized layer's as one `weight`, and cache scales as `k_scale` and `v_scale`."""
     loose, layers = _sort_tensors(table)
-    targets = {name: (index, _NONE) for name, index in loose.items()}
+    targets = {name: _Target(tensor_index=index) for name, index in loose.items()}
     first_packed = None
     for number, (layer, parts) in enumerate(layers.items()):
         if _is_packed(table, parts):
             is_stack = table.names.find(layer) is not None  # stacked experts have no `.weight` in their name
-            targets[layer if is_stack else f"{layer}.weight"] = (_NONE, number)
+            targets[layer if is_stack else f"{layer}.weight"] = _Target(layer_number=number)
             if first_packed is None:
                 first_packed = layer
         else:
             for part, index in parts.items():
-                targets[f"{layer}.{part}"] = (index, _NONE)
+                targets[f"{layer}.{part}"] = _Target(tensor_index=index)
 
     example = "the model" if first_packed is None else first_packed
     schemes = read_schemes(config.section("quantization_config"), example)
@@ -104,7 +113,7 @@ class _Layers(Mapping[str, Mapping[str, Weight]]):
         self._table = table
         # The parts of all layers in a row. Those of layer `n` are at `bounds[n]:bounds[n + 1]`.
         self._bounds = array("q", accumulate(map(len, layers.values()), initial=0))
-        self._parts = [sys.intern(part) for parts in layers.values() for part in parts]
+        self._parts = [sys.intern(part) for part in chain.from_iterable(layers.values())]  # equal ones are one object
         self._indices = array("q", chain.from_iterable(parts.values() for parts in layers.values()))
 
     def __getitem__(self, layer: str) -> Mapping[str, Weight]:
@@ -149,16 +158,17 @@ class _PackedWeights:
         self._examples: dict[Hashable, Weight] = {}
 
     def weight(self, number: int, shape: tuple[int, ...]) -> Weight:
+        """Returns the weight of the layer with this number, or says why its tensors do not fit the shape."""
         layer = self._layers.names[number]
         scheme = self._scheme(number)
         scale_rows = self._find_scale_rows(layer)
-        assemble = partial(self._assemble, number, shape, scale_rows)
+        make = partial(self._assemble, number, shape, scale_rows)
         sort = (scheme, self._layers.types(number), shape, scale_rows is None)
         example = self._examples.get(sort)
         if example is None:
-            example = assemble()
+            example = make()
             self._examples[sort] = example
-        return deferred(f"{layer}.weight", example, assemble)
+        return deferred(f"{layer}.weight", example, make)
 
     def _scheme(self, number: int) -> Scheme:
         scheme = self._known_schemes[number]
@@ -177,19 +187,18 @@ class _PackedWeights:
             shape=shape,
             scale_rows=scale_rows,
         )
-        return layer.weight()
+        return assemble(layer)
 
 
 class _Tensors(Mapping[str, Stored]):
     """A folder's plain tensors and packed layers by name. Each is made anew whenever it is asked for."""
 
-    def __init__(self, table: TensorTable, packed: _PackedWeights, targets: Mapping[str, tuple[int, int]]) -> None:
-        """`targets` has a plain tensor's index in the table and a packed layer's number, of which one is `_NONE`."""
+    def __init__(self, table: TensorTable, packed: _PackedWeights, targets: Mapping[str, _Target]) -> None:
         self._table = table
         self._packed = packed
         self._names = Names(targets)
-        self._indices = array("q", (index for index, _ in targets.values()))
-        self._layer_numbers = array("q", (number for _, number in targets.values()))
+        self._indices = array("q", (target.tensor_index for target in targets.values()))
+        self._layer_numbers = array("q", (target.layer_number for target in targets.values()))
 
     def __getitem__(self, name: str) -> Stored:
         position = self._names.find(name)

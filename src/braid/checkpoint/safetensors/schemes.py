@@ -4,10 +4,11 @@ The tensors outrank the config: tools declare layers quantized and save them pla
 than they meant to. A scheme therefore only supplies what shapes cannot tell, and checks the layers that are packed.
 """
 
+import functools
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from braid.checkpoint.config import Config
@@ -19,10 +20,18 @@ SUPPORTED = (
     "FP8 (E4M3) per tensor, channel or block, MXFP8, MXFP4, and GGUF"
 )
 
+_WHOLE_ROW = -1  # as the size of a group, in configs too
+_UNQUANTIZED_BITS = 16  # and any greater width
+
+# A pattern comes from a file, so its time is limited, and so are its repeats, which are unrolled in memory.
+_PATTERN_SECONDS = 1.0
+_MAX_REPEATS = 1000
+_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,9})")  # nine digits are enough to tell that a count is too large
+
 
 @dataclass(frozen=True)
 class Scheme:
-    """None stands for what the config leaves open."""
+    """How one layer is quantized. None stands for what the config leaves open."""
 
     bits: int | None = None
     group: int | None = None  # columns under one scale; -1 for all
@@ -32,160 +41,11 @@ class Scheme:
     zero_shift: int = 0  # what the stored zeros lack
 
 
-Schemes = Callable[[str], Scheme]
-
-_PATTERN_SECONDS, _MAX_REPEATS = 1.0, 1000
-
-
-def _matches(method: str, pattern: str, layer: str, config: Config) -> bool:
-    """A pattern comes from a file, so its time is limited, and so are its repeats, which are unrolled in memory."""
-    import regex
-
-    name = f"{config.source}: {reprlib.repr(pattern)}"
-    if (
-        "{" in pattern
-        and math.prod(int(count[:9]) or 1 for count in re.findall(r"\{\s*0*(\d+)", pattern)) > _MAX_REPEATS
-    ):
-        raise BraidError(f"{name} is not a valid pattern (it has more than {_MAX_REPEATS} repeats)")
-    try:
-        return bool(getattr(regex, method)(pattern, layer, timeout=_PATTERN_SECONDS))
-    except Exception as error:  # the library has errors of many kinds
-        raise BraidError(f"{name} is not a valid pattern ({error})") from None
-
-
-def _names(config: Config, *keys: str) -> list[str]:
-    """From the first key that is there: a list, lists of lists, or a string with commas."""
-    pending, names = [config.values[key] for key in keys if key in config][:1], []
-    while pending:
-        if isinstance(item := pending.pop(), list):
-            pending += item
-        else:
-            names += [name.strip() for name in check.text(f"{config.source}: {keys[0]}", item).split(",")]
-    return [name for name in names if name]
-
-
-def _sizes(base: Scheme, config: Config, group_key: str = "group_size") -> Scheme:
-    """A group of two numbers is a block."""
-    if isinstance(config.values.get(group_key), list):
-        rows, group = (
-            check.integer(f"{config.source}: {group_key}", each, 1) for each in config.items(group_key, int, 2)
-        )
-        return replace(base, group=group, block_rows=rows)
-    return replace(base, group=config.integer(group_key, low=-1) or -1) if group_key in config else base
-
-
-def _auto_round(config: Config) -> Schemes:
-    packing = config.text("packing_format", config.text("backend", "auto_round:auto_gptq"))
-    is_gptq = "gptq" in packing and "gptqmodel" not in packing
-    base = Scheme(is_awq="awq" in packing, zero_shift=int(is_gptq))
-    extra, blocks = config.section("extra_config"), _names(config, "block_name_to_quantize", "to_quant_block_names")
-    patterns = [key for key in extra.values if re.search(r"[*+?^$()\[\]{}|\\]", key)]
-
-    def scheme(layer: str) -> Scheme:
-        components = layer.split(".")
-        endings = (".".join(components[start:]) for start in range(len(components)))
-        # A key that starts like a whole name is one: it must not catch another stage's layer by its ending.
-        named = (each for each in endings if each in extra and (each == layer or not each.startswith("model.")))
-        key = next(named, None) or next((each for each in patterns if _matches("search", each, layer, extra)), None)
-        if key is None and not (
-            any(f"{layer}.".startswith(f"{each.rstrip('.')}.") for each in blocks)
-            if blocks
-            else components[-1] != "lm_head"
-        ):
-            return base
-        own = extra.section(key).with_defaults(**config.values) if key else config
-        if (bits := own.integer("bits")) >= 16:
-            return base
-        _refuse_transforms(own, layer)
-        kind = own.text("data_type", "int")
-        if not re.search(r"^int|mx_fp|^fp8?($|_)|float8", kind) or "e5m2" in kind or kind.endswith("_dq"):
-            raise BraidError(f"{config.source}: {layer} has the data_type {kind}; supported are {SUPPORTED}")
-        return _sizes(replace(base, bits=bits, is_float=not kind.startswith("int")), own)
-
-    return scheme
-
-
-def _gptq(config: Config) -> Schemes:
-    layout = config.choice("checkpoint_format", ("gptq", "gptq_v2"), config.text("format", "gptq"))
-    base, dynamic = Scheme(is_awq=False, zero_shift=int(layout == "gptq")), config.section("dynamic")
-
-    def scheme(layer: str) -> Scheme:
-        key = next(
-            (each for each in dynamic.values if _matches("match", re.sub("^[+-]:", "", each), layer, dynamic)), ""
-        )
-        if key.startswith("-:"):
-            return base
-        own = dynamic.section(key).with_defaults(**config.values)
-        return _sizes(replace(base, bits=own.integer("bits"), is_float=False), own)
-
-    return scheme
-
-
-def _awq(config: Config) -> Schemes:
-    config = config.with_defaults(bits=config.values.get("w_bit"), group_size=config.values.get("q_group_size"))
-    check.choice(f"{config.source}: AWQ's version", config.text("version", "gemm").lower(), ("gemm",))
-    own = _sizes(Scheme(bits=config.integer("bits", 4), is_float=False, is_awq=True), config)
-    return lambda layer: own
-
-
-def _fp8(config: Config) -> Schemes:
-    check.choice(
-        f"{config.source}: fmt", config.text("fmt", "e4m3").removeprefix("float8_").removesuffix("fn"), ("e4m3",)
-    )
-    own = _sizes(Scheme(bits=8, is_float=True), config, "weight_block_size")
-    experts_differ = config.text("store_dtype", "") == "mxfp4"
-    return lambda layer: Scheme(is_float=True) if experts_differ and ".experts." in layer else own
-
-
-def _compressed_tensors(config: Config) -> Schemes:
-    if config.section("sparsity_config").text("format", "dense") != "dense":
-        raise BraidError(f"{config.source}: sparse compression is not supported; supported are {SUPPORTED}")
-    groups = config.section("config_groups")
-    targets: dict[str, Config] = {}
-    for group in map(groups.section, groups.values):
-        targets = dict.fromkeys(group.items("targets", str), group.section("weights")) | targets
-    ignored = dict.fromkeys(config.with_defaults(ignore=[]).items("ignore", str))
-
-    def finder(names: Iterable[str]) -> Callable[[str], str | None]:
-        known, patterns = set(names), [name for name in names if name.startswith("re:")]
-        return lambda layer: (
-            layer
-            if layer in known
-            else next((each for each in patterns if _matches("match", each[3:], layer, config)), None)
-        )
-
-    find_ignored, find_target = finder(ignored), finder(targets)
-
-    def scheme(layer: str) -> Scheme:
-        own = targets.get(find_target(layer) or ("Embedding" if layer.endswith("embed_tokens") else "Linear"))
-        if own is None or not own.values or find_ignored(layer):
-            return Scheme()
-        base = Scheme(bits=own.integer("num_bits", 8), is_float=own.choice("type", ("int", "float"), "int") == "float")
-        strategy = own.text("strategy", "group" if own.integer("group_size", -1, low=-1) > 0 else "channel")
-        if strategy in ("tensor", "channel"):
-            return replace(base, group=-1)
-        return _sizes(base, own, "block_structure" if strategy == "block" else "group_size")
-
-    return scheme
-
-
-def _refuse_transforms(config: Config, layer: str) -> None:
-    for key in ("rotation_config", "transform_config", "hadamard_config"):
-        if config.values.get(key):
-            raise BraidError(f"{config.source}: {layer} has a {key}, which is not supported; supported are {SUPPORTED}")
-
-
-_METHODS: dict[str, Callable[[Config], Schemes]] = {
-    "auto-round": _auto_round,
-    "gptq": _gptq,
-    "awq": _awq,
-    "fp8": _fp8,
-    "compressed-tensors": _compressed_tensors,
-}
+Schemes = Callable[[str], Scheme]  # from a layer's stored name
 
 
 def read_schemes(config: Config, example: str) -> Schemes:
-    """`example` is a quantized layer, for errors that hold for all."""
+    """Reads a `quantization_config`. `example` is a quantized layer, to be named in errors that hold for all."""
     if not config.values:
         return lambda layer: Scheme()
     method = config.text("quant_method", "unnamed").lower().removeprefix("intel/").replace("_", "-")
@@ -196,3 +56,196 @@ def read_schemes(config: Config, example: str) -> Schemes:
         return _METHODS[method](config)
     except BraidError as error:
         raise BraidError(f"cannot load {example}: {error}") from None
+
+
+class _AutoRound:
+    """AutoRound quantizes the layers in some blocks, and has exceptions by name or pattern in `extra_config`."""
+
+    def __init__(self, config: Config) -> None:
+        packing = config.text("packing_format", config.text("backend", "auto_round:auto_gptq"))
+        shifts_zeros = "gptq" in packing and "gptqmodel" not in packing
+        self._config = config
+        self._base = Scheme(is_awq="awq" in packing, zero_shift=1 if shifts_zeros else 0)
+        self._exceptions = config.section("extra_config")
+        self._patterns = [key for key in self._exceptions.values if re.search(r"[*+?^$()\[\]{}|\\]", key)]
+        blocks = _names(config, "block_name_to_quantize", "to_quant_block_names")
+        self._block_prefixes = tuple(f"{block.rstrip('.')}." for block in blocks)
+
+    def __call__(self, layer: str) -> Scheme:
+        key = self._exception_key(layer)
+        if key:
+            own = self._exceptions.section(key).with_defaults(**self._config.values)
+        elif self._is_quantized_by_default(layer):
+            own = self._config
+        else:
+            return self._base
+        bits = own.integer("bits")
+        if bits >= _UNQUANTIZED_BITS:
+            return self._base
+        _refuse_transforms(own, layer)
+        data_type = own.text("data_type", "int")
+        is_known = re.search(r"^int|mx_fp|^fp8?($|_)|float8", data_type)
+        if not is_known or "e5m2" in data_type or data_type.endswith("_dq"):
+            raise BraidError(f"{self._config.source}: {layer} has the data_type {data_type}; supported are {SUPPORTED}")
+        return _with_group(replace(self._base, bits=bits, is_float=not data_type.startswith("int")), own)
+
+    def _exception_key(self, layer: str) -> str | None:
+        """Returns the longest key that the layer's name ends in, or else the first pattern that is found in it."""
+        components = layer.split(".")
+        for start in range(len(components)):
+            ending = ".".join(components[start:])
+            # A key that starts like a whole name is one: it must not catch another part's layer by its ending.
+            is_whole_name = ending.startswith("model.")
+            if ending in self._exceptions and (ending == layer or not is_whole_name):
+                return ending
+        for pattern in self._patterns:
+            if _matches(pattern, layer, self._exceptions, anywhere=True):
+                return pattern
+        return None
+
+    def _is_quantized_by_default(self, layer: str) -> bool:
+        if self._block_prefixes:
+            return f"{layer}.".startswith(self._block_prefixes)
+        return layer.rpartition(".")[2] != "lm_head"
+
+
+def _gptq(config: Config) -> Schemes:
+    """GPTQ has exceptions by pattern in `dynamic`. The first that matches counts, and `-:` leaves a layer out."""
+    layout = config.choice("checkpoint_format", ("gptq", "gptq_v2"), config.text("format", "gptq"))
+    base = Scheme(is_awq=False, zero_shift=1 if layout == "gptq" else 0)
+    dynamic = config.section("dynamic")
+
+    def exception_key(layer: str) -> str:
+        for key in dynamic.values:
+            if _matches(re.sub("^[+-]:", "", key), layer, dynamic):
+                return key
+        return ""
+
+    @functools.cache
+    def scheme(key: str) -> Scheme:
+        if key.startswith("-:"):
+            return base
+        own = dynamic.section(key).with_defaults(**config.values)
+        return _with_group(replace(base, bits=own.integer("bits"), is_float=False), own)
+
+    return lambda layer: scheme(exception_key(layer))
+
+
+def _awq(config: Config) -> Schemes:
+    """AWQ has one scheme for all layers."""
+    config = config.with_defaults(bits=config.values.get("w_bit"), group_size=config.values.get("q_group_size"))
+    check.choice(f"{config.source}: AWQ's version", config.text("version", "gemm").lower(), ("gemm",))
+    scheme = _with_group(Scheme(bits=config.integer("bits", 4), is_float=False, is_awq=True), config)
+    return lambda layer: scheme
+
+
+def _fp8(config: Config) -> Schemes:
+    """FP8 has one scheme for all layers, except that experts may be MXFP4."""
+    number_format = config.text("fmt", "e4m3").removeprefix("float8_").removesuffix("fn")
+    check.choice(f"{config.source}: fmt", number_format, ("e4m3",))
+    usual = _with_group(Scheme(bits=8, is_float=True), config, "weight_block_size")
+    of_experts = Scheme(is_float=True) if config.text("store_dtype", "") == "mxfp4" else usual
+    return lambda layer: of_experts if ".experts." in layer else usual
+
+
+def _compressed_tensors(config: Config) -> Schemes:
+    """compressed-tensors has groups of settings, whose targets are names, patterns, or classes of layers."""
+    if config.section("sparsity_config").text("format", "dense") != "dense":
+        raise BraidError(f"{config.source}: sparse compression is not supported; supported are {SUPPORTED}")
+    groups = config.section("config_groups")
+    settings: dict[str, Config] = {}  # by target. The first group that lists a target has it.
+    for name in groups.values:
+        group = groups.section(name)
+        settings = dict.fromkeys(group.items("targets", str), group.section("weights")) | settings
+    find_target = _target_finder(settings, config)
+    find_ignored = _target_finder(config.with_defaults(ignore=[]).items("ignore", str), config)
+
+    def scheme(layer: str) -> Scheme:
+        layer_class = "Embedding" if layer.endswith("embed_tokens") else "Linear"
+        own = settings.get(find_target(layer) or layer_class)
+        if own is None or not own.values or find_ignored(layer):
+            return Scheme()
+        return _compressed_scheme(own)
+
+    return scheme
+
+
+def _compressed_scheme(settings: Config) -> Scheme:
+    bits = settings.integer("num_bits", 8)
+    base = Scheme(bits=bits, is_float=settings.choice("type", ("int", "float"), "int") == "float")
+    has_groups = settings.integer("group_size", _WHOLE_ROW, low=_WHOLE_ROW) > 0
+    strategy = settings.text("strategy", "group" if has_groups else "channel")
+    if strategy in ("tensor", "channel"):
+        return replace(base, group=_WHOLE_ROW)
+    return _with_group(base, settings, "block_structure" if strategy == "block" else "group_size")
+
+
+def _target_finder(targets: Collection[str], config: Config) -> Callable[[str], str | None]:
+    """Returns a function that finds a layer among targets: by its name, or else by the first `re:` pattern."""
+    names = set(targets)
+    patterns = [target for target in targets if target.startswith("re:")]
+
+    def find(layer: str) -> str | None:
+        if layer in names:
+            return layer
+        for pattern in patterns:
+            if _matches(pattern.removeprefix("re:"), layer, config):
+                return pattern
+        return None
+
+    return find
+
+
+_METHODS: dict[str, Callable[[Config], Schemes]] = {
+    "auto-round": _AutoRound,
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+}
+
+
+def _with_group(base: Scheme, config: Config, key: str = "group_size") -> Scheme:
+    """Returns the scheme with the group size under this key, if there is any. Two numbers are the size of a block."""
+    if key not in config:
+        return base
+    if isinstance(config.values[key], list):
+        rows, columns = (check.integer(f"{config.source}: {key}", size, 1) for size in config.items(key, int, 2))
+        return replace(base, group=columns, block_rows=rows)
+    return replace(base, group=config.integer(key, low=_WHOLE_ROW) or _WHOLE_ROW)
+
+
+def _refuse_transforms(config: Config, layer: str) -> None:
+    for key in ("rotation_config", "transform_config", "hadamard_config"):
+        if config.values.get(key):
+            raise BraidError(f"{config.source}: {layer} has a {key}, which is not supported; supported are {SUPPORTED}")
+
+
+def _names(config: Config, *keys: str) -> list[str]:
+    """Returns the names under the first key that is there: a list, lists of lists, or a string with commas."""
+    pending = [config.values[key] for key in keys if key in config][:1]
+    names = []
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending += item
+        else:
+            text = check.text(f"{config.source}: {keys[0]}", item)
+            names += [name.strip() for name in text.split(",")]
+    return [name for name in names if name]
+
+
+def _matches(pattern: str, layer: str, config: Config, anywhere: bool = False) -> bool:
+    """Tells whether a pattern from this config matches the start of a layer's name, or anywhere in it."""
+    import regex
+
+    def invalid(reason: object) -> BraidError:
+        return BraidError(f"{config.source}: {reprlib.repr(pattern)} is not a valid pattern ({reason})")
+
+    if math.prod(int(count) or 1 for count in _REPEAT_COUNT.findall(pattern)) > _MAX_REPEATS:
+        raise invalid(f"it has more than {_MAX_REPEATS} repeats")
+    find = regex.search if anywhere else regex.match
+    try:
+        return bool(find(pattern, layer, timeout=_PATTERN_SECONDS))
+    except Exception as error:  # the library has errors of many kinds
+        raise invalid(error) from None

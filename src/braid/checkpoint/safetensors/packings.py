@@ -1,0 +1,246 @@
+"""How each tool packs a quantized layer. The layer's tensors become one weight, which stays quantized."""
+
+import functools
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from braid.checkpoint.formats import (
+    AWQ_NIBBLES,
+    F32,
+    FLOATS,
+    ROWS_PER_WORD,
+    WORD_BITS,
+    Bytes,
+    Format,
+    Indices,
+    Packing,
+    Parts,
+    read_bits,
+)
+from braid.checkpoint.safetensors.packed import PackedLayer, Rows, Scales, num_words, stored_array
+from braid.checkpoint.weight import Weight
+from braid.core.arithmetic import ceil_div, round_down, round_up
+
+logger = logging.getLogger("braid")
+
+_BLOCK_WEIGHTS = 32  # so many codes of any width fill whole words
+
+
+def assemble(layer: PackedLayer) -> Weight:
+    """Checks a layer's tensors, and returns the weight that they stand for. It reads none of them."""
+    if "qweight" in layer.tensors:
+        if layer.scheme.is_awq is None:
+            raise layer.error("is packed, but the config does not say whether as GPTQ or as AWQ")
+        return _awq(layer) if layer.scheme.is_awq else _gptq(layer)
+    key = layer.key_among("weight_packed", "weight")
+    codes = layer.require(key)
+    if "weight_global_scale" in layer.tensors or "weight_scale_2" in layer.tensors:
+        raise layer.unsupported("NVFP4")
+    if codes.format.name == "I32":
+        return _compressed_words(layer, key)
+    if codes.format.name == "I8":
+        return _compressed_bytes(layer, key)
+    if codes.format.name == "U8":
+        return _mxfp4(layer, key)
+    if codes.format.name == "F8_E4M3" or codes.format in FLOATS:
+        return _fp8(layer, codes)
+    raise layer.unsupported(f"weights of the type {codes.format}")
+
+
+def _gptq(layer: PackedLayer) -> Weight:
+    """GPTQ's `qweight` is [words, rows]: each row's bit stream runs down a column."""
+    codes = layer.require("qweight", types=("I32",))
+    bits = layer.code_bits(codes.num_rows)
+    layer.check_codes(bits, is_float=False)
+    layer.require("qweight", (layer.expected_words(codes.num_rows, bits), layer.num_rows))
+    scales, zeros = _transposed_scales_and_zeros(layer, bits)
+    blocks = _by_column(codes, length=num_words(layer.num_columns, bits))
+    return _weight(layer, _integer_format(bits, scales), "words", (blocks, scales.rows, zeros))
+
+
+def _awq(layer: PackedLayer) -> Weight:
+    """AWQ's `qweight` is [columns, rows / 8]: a word holds one column of eight rows."""
+    codes = layer.require("qweight", types=("I32",))
+    if layer.num_rows % ROWS_PER_WORD:
+        raise layer.unsupported(f"AWQ packing for {layer.num_rows} outputs, which is no multiple of 8")
+    bits = codes.num_columns * WORD_BITS // layer.num_rows
+    layer.check_codes(bits, is_float=False)
+    stored_columns = layer.expected_words(codes.num_rows, bits=WORD_BITS)  # each takes a word
+    layer.require("qweight", (stored_columns, layer.num_rows // ROWS_PER_WORD))
+    scales, zeros = _transposed_scales_and_zeros(layer, bits, is_awq=True)
+    blocks = _by_column(codes, length=layer.num_columns, rows_per_column=ROWS_PER_WORD)
+    return _weight(layer, _integer_format(bits, scales), "awq", (blocks, scales.rows, zeros))
+
+
+def _transposed_scales_and_zeros(layer: PackedLayer, bits: int, is_awq: bool = False) -> tuple[Scales, Rows]:
+    """GPTQ's and AWQ's `scales` are [groups, rows], and their `qzeros` are a bit stream for each group."""
+    tensor, format = layer.scale_tensor()
+    num_groups = tensor.num_rows
+    scales = Scales(_by_column(tensor), format, layer.group_size(num_groups))
+    layer.require("scales", (num_groups, layer.num_rows))
+    stored_zeros = layer.require("qzeros", (num_groups, num_words(layer.num_rows, bits)), types=("I32",))
+
+    def zeros(start: int, stop: int, lasting: bool) -> Bytes:
+        places = np.arange(start, stop)
+        if is_awq:
+            words, nibbles = np.divmod(places, ROWS_PER_WORD)
+            places = words * ROWS_PER_WORD + AWQ_NIBBLES[nibbles]
+        return _unpack_zeros(layer, stored_array(stored_zeros), bits, places)
+
+    return scales, zeros
+
+
+def _compressed_words(layer: PackedLayer, key: str) -> Weight:
+    """Packed integers of compressed-tensors are [rows, words]."""
+    codes = layer.require(key)
+    bits = layer.code_bits(codes.num_columns)
+    layer.check_codes(bits, is_float=False)
+    layer.require(key, (*layer.shape[:-1], layer.expected_words(codes.num_columns, bits)))
+    scales = layer.row_scales()
+    zeros = _compressed_zeros(layer, bits, scales.group)
+    blocks = _by_row(codes, length=num_words(layer.num_columns, bits))
+    return _weight(layer, _integer_format(bits, scales), "words", (blocks, scales.rows, zeros))
+
+
+def _compressed_bytes(layer: PackedLayer, key: str) -> Weight:
+    """Unpacked integers of compressed-tensors take a signed byte each, however few bits the config gives them."""
+    bits = 8
+    layer.check_codes(layer.scheme.bits or bits, is_float=False)
+    codes = layer.require(key, layer.shape)
+    scales = layer.row_scales()
+    zeros = _compressed_zeros(layer, bits, scales.group)
+    return _weight(layer, _integer_format(bits, scales), "signed", (_by_row(codes), scales.rows, zeros))
+
+
+def _compressed_zeros(layer: PackedLayer, bits: int, group: int) -> Rows:
+    """The zeros of compressed-tensors are a bit stream down each group's column, or signed bytes, or left out."""
+    key = "weight_zero_point"
+    stored = layer.tensors.get(key)
+    num_groups = ceil_div(layer.num_columns, group)
+    shape = (layer.num_rows, num_groups)
+
+    def from_streams(start: int, stop: int, lasting: bool) -> Bytes:
+        assert stored
+        return _unpack_zeros(layer, stored_array(stored).T, bits, np.arange(start, stop))
+
+    def from_bytes(start: int, stop: int, lasting: bool) -> Bytes:
+        middle = np.uint8(2 ** (bits - 1))
+        zeros = middle if stored is None else stored_array(stored).reshape(-1, num_groups) + middle
+        return _compact(np.broadcast_to(zeros, shape)[start:stop])
+
+    if stored is None:
+        return from_bytes
+    if stored.format.name == "I32":
+        layer.require(key, (num_words(layer.num_rows, bits), num_groups))
+        return from_streams
+    if math.prod(stored.shape) <= 1 and num_groups == 1:  # one zero for the whole layer, in any shape
+        layer.require(key, types=("I8",))
+    else:
+        layer.require(key, shape, types=("I8",))
+    return from_bytes
+
+
+def _mxfp4(layer: PackedLayer, key: str) -> Weight:
+    """MXFP4's codes are [rows, bytes], with two in a byte."""
+    layer.check_codes(bits=4, is_float=True)
+    codes = layer.require(key, (*layer.shape[:-1], ceil_div(layer.num_columns, 2)))
+    scales = layer.row_scales()
+    format = Format("FP4", _BLOCK_WEIGHTS, block_bytes=_BLOCK_WEIGHTS // 2, scale=scales.format, group=scales.group)
+    return _weight(layer, format, "bytes", (_by_row(codes), scales.rows))
+
+
+def _fp8(layer: PackedLayer, codes: Weight) -> Weight:
+    """FP8's codes are [rows, columns]. Some tools save them as wider floats, which are narrowed as they are read."""
+    layer.check_codes(bits=8, is_float=True)
+    layer.require("weight", layer.shape)
+    scales = layer.row_scales()
+    format = Format("FP8", block_weights=1, block_bytes=1, scale=scales.format, group=scales.group)
+    if codes.format not in FLOATS:
+        return _weight(layer, format, "bytes", (_by_row(codes), scales.rows))
+
+    def narrowed(start: int, stop: int, lasting: bool) -> Bytes:
+        from ml_dtypes import float8_e4m3fn
+
+        wide = codes.float_rows(start, stop)
+        narrow = wide.astype(float8_e4m3fn)
+        if not np.array_equal(narrow.astype(np.float32), wide):
+            raise layer.unsupported(f"FP8 scales, but its {codes.format} weights are not E4M3 numbers")
+        return narrow.view(np.uint8)
+
+    return replace(_weight(layer, format, "bytes", (narrowed, scales.rows)), view=None)
+
+
+def _integer_format(bits: int, scales: Scales) -> Format:
+    block_bytes = _BLOCK_WEIGHTS * bits // 8
+    return Format(f"INT{bits}", _BLOCK_WEIGHTS, block_bytes, scale=scales.format, group=scales.group)
+
+
+def _by_row(tensor: Weight, length: int | None = None) -> Rows:
+    """Returns the rows of a tensor, cut to this length."""
+    return lambda start, stop, lasting: stored_array(tensor, lasting)[start:stop, :length]
+
+
+def _by_column(tensor: Weight, length: int | None = None, rows_per_column: int = 1) -> Rows:
+    """Returns the rows of a tensor that is stored transposed, cut to this length."""
+
+    def rows(start: int, stop: int, lasting: bool) -> NDArray[Any]:
+        return stored_array(tensor, lasting).T[start // rows_per_column : stop // rows_per_column, :length]
+
+    return rows
+
+
+def _unpack_zeros(layer: PackedLayer, streams: NDArray[Any], bits: int, places: Indices) -> Bytes:
+    """Returns zeros as [places, groups], from [groups, words] with a bit stream along the rows for each group."""
+    stored = read_bits(np.ascontiguousarray(streams).view(np.uint8), bits, places)
+    shifted = stored.T + np.uint8(layer.scheme.zero_shift)
+    return _compact(shifted & (2**bits - 1))  # with a shift, a zero of 0 has wrapped
+
+
+def _compact(zeros: Bytes) -> Bytes:
+    """Returns zeros that take no memory if they are all equal, as those of a symmetric layer are."""
+    first = zeros.flat[0]
+    return np.broadcast_to(first, zeros.shape) if (zeros == first).all() else zeros
+
+
+def _weight(layer: PackedLayer, format: Format, packing: Packing, sources: tuple[Rows, ...]) -> Weight:
+    """Returns the weight whose blocks, scales and, for integers, zeros come from these sources.
+
+    It is widened to float32 unless its rows and its groups are whole blocks.
+    """
+
+    def view(start: int, stop: int, lasting: bool) -> Parts:
+        return Parts(packing, *(source(start, stop, lasting) for source in sources))
+
+    def read(start: int, stop: int) -> Bytes:
+        first = round_down(start, ROWS_PER_WORD)  # AWQ's rows can only be viewed in whole words
+        last = min(round_up(stop, ROWS_PER_WORD), layer.num_rows)
+        rows = view(first, last, lasting=False).join()[start - first : stop - first]
+        padding = rows.shape[1] - format.num_bytes(layer.num_columns)  # after the codes, up to a whole word
+        if not padding:
+            return rows
+        codes_end = format.num_block_bytes(layer.num_columns)
+        return np.delete(rows, slice(codes_end, codes_end + padding), axis=1)
+
+    groups = layer.column_groups(format)
+    weight = Weight(f"{layer.name}.weight", format, layer.shape, read=read, view=view, groups=groups)
+    if layer.num_columns % format.block_weights == 0 and format.group % format.block_weights == 0:
+        return weight
+    _warn_of_widening(layer.source, str(format), format.group, layer.num_columns)
+    return weight.recode(F32, lambda values: values.view(np.uint8))
+
+
+@functools.cache  # so that it warns once
+def _warn_of_widening(source: str, format: str, group: int, num_columns: int) -> None:
+    logger.warning(
+        "%s: %s layers with groups of %d in %d columns are widened to float32, which is larger and slower; "
+        "both numbers must be multiples of 32 for them to stay quantized",
+        source,
+        format,
+        group,
+        num_columns,
+    )
