@@ -2,34 +2,62 @@
 
 import argparse
 import random
+from collections import defaultdict
 from statistics import median
 
-from braid import LLM
 from braid.cli.bench.workloads import Workload
+from braid.frontend.blocking import BlockingDriver
+from braid.frontend.frontend import Frontend
 
+BASELINE = "One rank"
 LAYOUTS = {
-    "One rank": {},
+    BASELINE: {},
     "TP 2": {"tensor_parallel_size": 2},
     "PP 2": {"pipeline_parallel_size": 2},
     "TP 2 with EP": {"tensor_parallel_size": 2, "enable_expert_parallel": True},
     "DP 2": {"data_parallel_size": 2},
 }
 WORK = [Workload(prefill=512), Workload(decode=32), Workload(decode=16, num_sequences=16)]
+COMMON_OPTIONS = {"max_model_len": 1024, "enable_prefix_caching": False}
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("model")
-parser.add_argument("--rounds", type=int, default=5)
-parsed, rng = parser.parse_args(), random.Random(0)
-llms = [LLM(parsed.model, max_model_len=1024, enable_prefix_caching=False, **layout) for layout in LAYOUTS.values()]
-rounds = [
-    [[work.measure(llm, llm._reader.vocab_size, rng)[work] for llm in llms] for work in WORK]
-    for _ in range(parsed.rounds)
-]
-print("| Layout | " + " | ".join(map(str, WORK)) + " |\n|---|" + "---|" * len(WORK))
-for number, name in enumerate(LAYOUTS):
-    columns = [
-        [each[index][number] / (each[index][0] if number else 1) for each in rounds] for index in range(len(WORK))
-    ]
-    digits = 2 if number else 0
-    cells = (f"{median(each):.{digits}f} ({min(each):.{digits}f} to {max(each):.{digits}f})" for each in columns)
-    print(f"| {name} | " + " | ".join(cells) + " |")
+Rounds = dict[tuple[str, Workload], list[float]]  # each round's tokens a second, by layout and work
+
+
+def measure(model: str, num_rounds: int) -> Rounds:
+    frontends = {name: Frontend(model, COMMON_OPTIONS | layout, BlockingDriver) for name, layout in LAYOUTS.items()}
+    rng = random.Random(0)
+    speeds: Rounds = defaultdict(list)
+    for _ in range(num_rounds):
+        for work in WORK:
+            for name, frontend in frontends.items():
+                speeds[name, work].append(work.measure(frontend, rng)[work])
+    return speeds
+
+
+def spread(values: list[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def cell(speeds: Rounds, name: str, work: Workload) -> str:
+    """Returns the baseline's speed, or another layout's over the baseline's in the same round."""
+    baseline = speeds[BASELINE, work]
+    if name == BASELINE:
+        return spread(baseline, digits=0)
+    ratios = [speed / base for speed, base in zip(speeds[name, work], baseline, strict=True)]
+    return spread(ratios, digits=2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--rounds", type=int, default=5)
+    parsed = parser.parse_args()
+    speeds = measure(parsed.model, parsed.rounds)
+    print("| Layout | " + " | ".join(map(str, WORK)) + " |")
+    print("|---|" + "---|" * len(WORK))
+    for name in LAYOUTS:
+        print(f"| {name} | " + " | ".join(cell(speeds, name, work) for work in WORK) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """The engine for asyncio."""
 
 import asyncio
+import threading
 
 import pytest
 import tiny
@@ -29,18 +30,58 @@ def test_the_async_engine_streams_and_aborts(folder, llm):
     async def run():
         async with AsyncLLM(folder) as engine:
             texts = await asyncio.gather(*(text_of(engine.stream(prompt, params)) for prompt in "abc"))
-            assert texts == [each.outputs[0].text for each in llm.generate(list("abc"), params)]
+            assert texts == [result.outputs[0].text for result in llm.generate(list("abc"), params)]
             async for output in engine.stream_chat([{"role": "user", "content": "Hi"}], endless, request_id="mine"):
                 await engine.abort(output.request_id)
-            assert output.finished and output.request_id == "mine" and output.outputs[-1].finish_reason == "abort"
-            await anext(stream := engine.stream("a", endless))
+            assert output.finished
+            assert output.request_id == "mine"
+            assert output.outputs[-1].finish_reason == "abort"
+            stream = engine.stream("a", endless)
+            await anext(stream)
             await stream.aclose()
             with pytest.raises(BraidError, match="empty"):
                 await text_of(engine.stream(""))
             await text_of(engine.stream("a", params))
             assert tiny.metrics(engine)["num_requests_running"] == tiny.metrics(engine)["num_requests_waiting"] == 0
-            await anext(stream := engine.stream("a", endless))
+            stream = engine.stream("a", endless)
+            await anext(stream)
         with pytest.raises(RuntimeError, match="shut down"):
             await text_of(stream)
 
     asyncio.run(run())
+
+
+def test_an_abort_during_preparation_ends_that_stream_and_frees_its_id(folder):
+    params = SamplingParams(max_tokens=None, ignore_eos=True, n=64)
+    may_go_on = threading.Event()
+
+    def slow_prompt():
+        may_go_on.wait(30)
+        yield 5
+
+    async def last_finish_reason(stream):
+        outputs = [output async for output in stream]
+        return outputs[-1].outputs[-1].finish_reason
+
+    async def run():
+        async with AsyncLLM(folder) as engine:
+            stream = engine.stream({"prompt_token_ids": slow_prompt()}, params, request_id="mine")
+            aborted = asyncio.create_task(last_finish_reason(stream))
+            await asyncio.sleep(0)
+            await engine.abort("mine")
+            successor = engine.stream("a", params, request_id="mine")
+            await anext(successor)
+            may_go_on.set()
+            assert await aborted == "abort"
+            await engine.abort("mine")
+            assert await last_finish_reason(successor) == "abort"
+
+    asyncio.run(run())
+
+
+def test_an_engine_that_is_dropped_stops_its_thread(folder):
+    before = set(threading.enumerate())
+    engine = AsyncLLM(folder)
+    (thread,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "braid-engine")
+    del engine
+    assert not thread.is_alive()

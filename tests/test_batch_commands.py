@@ -26,9 +26,9 @@ GOOD = [
 
 
 def encode(lines):
-    return b"".join(
-        (line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode()) + b"\n" for line in lines
-    )
+    """Returns the content of an input file. A line that is bytes already is left as it is."""
+    encoded = (line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode() for line in lines)
+    return b"".join(line + b"\n" for line in encoded)
 
 
 @pytest.fixture
@@ -40,19 +40,22 @@ def generate(folder, tmp_path):
 
     run.output = tmp_path / "out.jsonl"
     run.records = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
-    run.texts = lambda: [(each["line"], each.get("text")) for each in run.records()]
+    run.texts = lambda: [(record["line"], record.get("text")) for record in run.records()]
     return run
 
 
 def test_every_form_gets_the_librarys_answer(generate, llm):
     assert generate(b"\xef\xbb\xbf" + encode(GOOD).replace(b"\n", b"\r\n \r\n")) == 0
-    records, params = generate.records(), [SamplingParams(temperature=0, max_tokens=count) for count in (6, 3, 6)]
+    records = generate.records()
+    params = [SamplingParams(temperature=0, max_tokens=count) for count in (6, 3, 6)]
     once, twice, ids = (
-        each.outputs[0].text for each in llm.generate(["Once", "Twice", tiny.as_prompt([5, 6])], params)
+        result.outputs[0].text for result in llm.generate(["Once", "Twice", tiny.as_prompt([5, 6])], params)
     )
     chat = llm.chat(CHAT, params[0])[0].outputs[0].text
     assert generate.texts() == [(1, once), (3, twice), (5, chat), (7, None), (9, ids)]
-    assert records[1]["id"] == 7 and records[3]["custom_id"] == "a" and records[3]["error"] is None
+    assert records[1]["id"] == 7
+    assert records[3]["custom_id"] == "a"
+    assert records[3]["error"] is None
     assert records[3]["response"]["body"]["choices"][0]["message"]["content"] == chat
 
 
@@ -67,44 +70,65 @@ def test_bad_lines_are_reported_and_can_be_mended(generate, capsys):
         {"url": "/x", "body": {}},
     ]
     assert generate(encode([*bad, "Fine"])) == 1
-    log, causes = capsys.readouterr().err, ["JSON", "UTF-8", "object", "exactly one", "top_p", "context length", "url"]
+    log = capsys.readouterr().err
+    causes = ["JSON", "UTF-8", "object", "exactly one", "top_p", "context length", "url"]
     for number, cause in enumerate(causes, 1):
-        assert f"line {number}: " in log and cause in generate.records()[number - 1]["error"]["message"]
+        assert f"line {number}: " in log
+        assert cause in generate.records()[number - 1]["error"]["message"]
     before = generate.records()
     assert generate(encode([bad[0], "Mended", *bad[2:], "Fine"])) == 1
-    assert generate.records()[:-1] == before[:1] + before[2:] and generate.records()[-1]["line"] == 2
+    assert generate.records()[:-1] == before[:1] + before[2:]
+    assert generate.records()[-1]["line"] == 2
+
+
+def test_a_line_that_a_route_refuses_gets_the_servers_error(generate):
+    lines = [
+        {"messages": [{"role": "user", "content": 5}]},
+        {"url": "/v1/messages", "body": {"messages": "Hi"}},
+        b'{"prompt": "a", "temperature": 1e999}',
+    ]
+    assert generate(encode(lines)) == 1
+    responses = [record["response"] for record in generate.records()]
+    assert [response["status_code"] for response in responses] == [400, 400, 400]
+    chat, anthropic, infinite = (response["body"] for response in responses)
+    assert chat["error"]["param"] == "messages[0].content"
+    assert anthropic["type"] == "error"
+    assert "not valid JSON" in infinite["error"]["message"]
 
 
 def test_a_lines_own_limit_outranks_the_flag(generate):
     bodies = [{"input": "a"}, {"input": "a", "max_output_tokens": 2}]
     lines = [{"url": "/v1/responses", "body": body} for body in bodies]
     assert generate(encode([*lines, {"messages": CHAT, "max_completion_tokens": 9, "ignore_eos": True}])) == 0
-    usages = [each["response"]["body"]["usage"] for each in generate.records()]
-    assert [each.get("output_tokens") or each["completion_tokens"] for each in usages] == [6, 2, 9]
+    usages = [record["response"]["body"]["usage"] for record in generate.records()]
+    assert [usage.get("output_tokens") or usage["completion_tokens"] for usage in usages] == [6, 2, 9]
 
 
 def test_it_resumes_from_any_byte(generate):
     assert generate(encode(GOOD), "--seed=1") == 0
-    whole, expected = generate.output.read_bytes(), generate.texts()
+    whole = generate.output.read_bytes()
+    expected = generate.texts()
     for size in (0, 3, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) // 2, len(whole)):
         generate.output.write_bytes(whole[:size])
         assert generate(encode(GOOD), "--seed=1") == 0
-        assert generate.texts() == expected and generate.output.read_bytes().startswith(
-            whole[:size].rpartition(b"\n")[0]
-        )
+        assert generate.texts() == expected
+        assert generate.output.read_bytes().startswith(whole[:size].rpartition(b"\n")[0])
 
 
 def test_no_other_file_is_harmed(generate, capsys):
     generate(encode(GOOD))
     for content, cause in ((generate.output.read_bytes(), "another line 1"), (b"my notes", "no result of")):
         generate.output.write_bytes(content)
-        assert generate(encode(GOOD[::-1])) == 1 and cause in capsys.readouterr().err
+        assert generate(encode(GOOD[::-1])) == 1
+        assert cause in capsys.readouterr().err
         assert generate.output.read_bytes() == content
-    assert generate('"Hello"'.encode("utf-16")) == 1 and "save it as UTF-8" in capsys.readouterr().err
+    assert generate('"Hello"'.encode("utf-16")) == 1
+    assert "save it as UTF-8" in capsys.readouterr().err
 
 
 def test_ctrl_c_loses_and_repeats_nothing(folder, tmp_path):
-    source, output = tmp_path / "in", tmp_path / "out"
+    source = tmp_path / "in"
+    output = tmp_path / "out"
     source.write_bytes(encode({"prompt": f"{number}", "max_tokens": 60, "ignore_eos": True} for number in range(600)))
     arguments = ["generate", str(folder), "-i", str(source), "-o", str(output), "--max-num-seqs=4"]
     with subprocess.Popen(
@@ -113,17 +137,22 @@ def test_ctrl_c_loses_and_repeats_nothing(folder, tmp_path):
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
         process.send_signal(signal.SIGINT)
-        assert process.wait(30) == 130 and not process.stderr.read().strip()
-    assert 0 < output.read_bytes().count(b"\n") < 600 and main(arguments) == 0
+        assert process.wait(30) == 130
+        assert not process.stderr.read().strip()
+    assert 0 < output.read_bytes().count(b"\n") < 600
+    assert main(arguments) == 0
     assert [json.loads(line)["line"] for line in output.read_bytes().splitlines()] == list(range(1, 601))
 
 
 def test_perplexity_is_that_of_transformers(saved, tmp_path, capsys):
-    (model, folder), text = saved("qwen3"), "The quick brown föx.\n" * 5
+    model, folder = saved("qwen3")
+    text = "The quick brown föx.\n" * 5
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-    tokens, losses = tiny.byte_tokenizer().encode(text).ids, []
+    tokens = tiny.byte_tokenizer().encode(text).ids
+    losses = []
     for chunk in (tokens[:50], tokens[50:100]):
-        losses += torch.tensor(tiny.logits_of(model, chunk)).log_softmax(1)[range(25, 49), chunk[26:]].neg().tolist()
+        logprobs = torch.tensor(tiny.logits_of(model, chunk)).log_softmax(1)
+        losses += logprobs[range(25, 49), chunk[26:]].neg().tolist()
 
     def measure(*flags):
         assert main(["perplexity", str(folder), str(tmp_path / "a.txt"), "--chunk-tokens=50", "--json", *flags]) == 0
@@ -135,4 +164,5 @@ def test_perplexity_is_that_of_transformers(saved, tmp_path, capsys):
         measure(f"--against={folder}", *flags)["kl_divergence"]
         for flags in ([], ["--quantization=q8_0"], ["--quantization=q4_0"])
     )
-    assert same == 0 < 10 * fine < coarse
+    assert same == 0
+    assert 0 < 10 * fine < coarse

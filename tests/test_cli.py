@@ -1,6 +1,7 @@
 """The `braid` command."""
 
 import io
+import itertools
 import json
 import signal
 import socket
@@ -18,7 +19,8 @@ GREEDY = ["--temperature", "0", "--max-tokens", "12"]
 
 
 def answer(llm, *turns):
-    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
     return llm.chat(messages, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
 
 
@@ -50,7 +52,9 @@ def test_a_conversation_remembers_and_forgets(folder, llm, monkeypatch, capsys):
 def test_errors_are_one_line(folder, capsys, arguments, cause):
     assert main([arguments[0], str(folder), *arguments[1:]]) == 1
     out, error = capsys.readouterr()
-    assert not out and error.count("\n") == 1 and cause in error
+    assert not out
+    assert error.count("\n") == 1
+    assert cause in error
 
 
 def test_ctrl_c_does_not_wait_for_a_server_that_is_measured():
@@ -63,9 +67,9 @@ def test_ctrl_c_does_not_wait_for_a_server_that_is_measured():
             assert process.wait(30) == 130
 
 
-def test_bench_beside_a_peer(folder, tmp_path, capsys):
-    peer = tmp_path / "peer.py"  # answers with a figure that shows what it was asked
-    peer.write_text(
+def test_bench_beside_a_rival(folder, tmp_path, capsys):
+    rival = tmp_path / "rival.py"  # answers with a figure that shows what it was asked
+    rival.write_text(
         "import json, os, sys\n"
         "flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
         "asked = sum(int(flags.get(flag, 0)) for flag in ('-p', '-n', '-d'))\n"
@@ -73,20 +77,20 @@ def test_bench_beside_a_peer(folder, tmp_path, capsys):
     )
     model = tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")
     work = ["--prefill", "40", "--decode", "6", "--depth", "50", "--sequences", "3"]
-    command = ["bench", str(model), *work, "--peer", f"other=BASE=100 {sys.executable} {peer}"]
+    command = ["bench", str(model), *work, "--peer", f"other=BASE=100 {sys.executable} {rival}"]
     assert main([*command, "--rounds", "2", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [each["peers"].get("other") for each in results] == [[140, 140], [106, 106], [156, 156], None]
-    assert all(len(each["tokens_per_second"]) == 2 for each in results)
+    assert [result["peers"].get("other") for result in results] == [[140, 140], [106, 106], [156, 156], None]
+    assert all(len(result["tokens_per_second"]) == 2 for result in results)
     matrices = (2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64) + 300 * 64) * 34 // 32
     assert results[2]["bytes_per_token"] == matrices + 53 * 2 * (2 * 2 * 32)
     assert main([*command, "--rounds", "1"]) == 0
     assert "| decode 6 at depth 50" in capsys.readouterr().out
 
 
-def test_bench_beside_a_batched_peer_that_fails_at_some_work(folder, tmp_path, capsys):
-    peer = tmp_path / "batched.py"
-    peer.write_text(
+def test_bench_beside_a_batched_rival_that_fails_at_some_work(folder, tmp_path, capsys):
+    rival = tmp_path / "batched.py"
+    rival.write_text(
         "import sys\n"
         "flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
         "assert flags['-npl'] != '3', 'too many'\n"
@@ -96,12 +100,13 @@ def test_bench_beside_a_batched_peer_that_fails_at_some_work(folder, tmp_path, c
     )
     command = ["bench", str(tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")), "--rounds", "2", "--json"]
     work = ["--prefill", "50", "--decode", "12", "--depth", "50", "--sequences", "2", "3", "--verify", "4"]
-    assert main([*command, *work, "--peer", f"other={sys.executable} {peer}"]) == 0
+    assert main([*command, *work, "--peer", f"other={sys.executable} {rival}"]) == 0
     report = json.loads(capsys.readouterr().out)
-    figures = [each["peers"].get("other") for each in report["results"]]
+    figures = [result["peers"].get("other") for result in report["results"]]
     assert figures == [[50, 50], [12, 12], [12, 12], [24, 24], None, [48, 48]]
-    assert len(report["failures"]) == 1 and "too many" in report["failures"][0]
-    assert [each["tokens_per_step"] is not None for each in report["results"]] == [False] * 5 + [True]
+    assert len(report["failures"]) == 1
+    assert "too many" in report["failures"][0]
+    assert [result["tokens_per_step"] is not None for result in report["results"]] == [False] * 5 + [True]
     assert main([*command, *work, "--peer", f"other={sys.executable} -c 1/0"]) == 1
     assert "ZeroDivisionError" in capsys.readouterr().err
 
@@ -115,9 +120,12 @@ def test_inspect_from_headers_or_a_bare_config(saved, capsys):
     model, folder = saved("qwen3-next")
     for path in (folder, folder / "config.json"):
         facts = inspect(capsys, path)
-        assert facts["parameters"] == model.num_parameters() and facts["formats"] == {"BF16": 2 * facts["parameters"]}
-        assert facts["layers"] == {"DeltaNet": 2, "full attention": 1} and facts["state_bytes_per_token"] == 2 * 2 * 64
-        assert facts["fits"] and facts["from_config_alone"] == (path != folder)
+        assert facts["parameters"] == model.num_parameters()
+        assert facts["formats"] == {"BF16": 2 * facts["parameters"]}
+        assert facts["layers"] == {"DeltaNet": 2, "full attention": 1}
+        assert facts["state_bytes_per_token"] == 2 * 2 * 64
+        assert facts["fits"]
+        assert facts["from_config_alone"] == (path != folder)
     assert not inspect(capsys, folder, "--kv-cache-memory-bytes", 99)["fits"]
     assert main(["inspect", str(folder)]) == 0
     assert "2 of 6, in 2 layers" in capsys.readouterr().out
@@ -140,7 +148,8 @@ def test_inspect_published_configs(shared, capsys, name, billions):
     facts = inspect(capsys, shared / f"configs/{name}.json")
     assert facts["parameters"] / 1e9 == pytest.approx(billions, rel=0.015)
     if name == "MiMo-V2-Flash":
-        assert facts["state_bytes_per_token"] == 22.5 * 1024 and facts["length"] == 32768
+        assert facts["state_bytes_per_token"] == 22.5 * 1024
+        assert facts["length"] == 32768
         assert facts["sequence_bytes_with_all_keys"] == 32768 * 217.5 * 1024 > 7 * facts["sequence_bytes"]
     if "Next" in name:
         assert facts["state_bytes_per_token"] == 24 * 1024
@@ -151,9 +160,10 @@ def test_a_profile_counts_each_product_once(folder, capsys):
     flags = ["--prefill", "20", "--decode", "5", "--depth", "0", "--sequences", "0", "--rounds", "1", "--profile"]
     assert main(["bench", str(folder), *flags, "--json"]) == 0
     prefill, decode = (
-        {op["op"]: op for op in each["profile"]} for each in json.loads(capsys.readouterr().out)["results"]
+        {op["op"]: op for op in result["profile"]} for result in json.loads(capsys.readouterr().out)["results"]
     )
     assert (prefill["output head"]["operations"], decode["output head"]["bytes"]) == (2 * 300 * 64, 5 * 2 * 300 * 64)
     assert prefill["gated_mlp"]["operations"] == (20 + 1) * 3 * 2 * 96 * 64  # the last layer has one row
     assert sum(op["share"] for op in decode.values()) == pytest.approx(1)
-    assert main(["bench", str(folder), *flags]) == 0 and "GOP/s" in capsys.readouterr().out
+    assert main(["bench", str(folder), *flags]) == 0
+    assert "GOP/s" in capsys.readouterr().out

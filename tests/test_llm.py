@@ -40,8 +40,8 @@ def test_presence_and_frequency_penalties_count_only_the_reply(llm):
     got = reply(llm, greedy(max_tokens=60, presence_penalty=-0.5, frequency_penalty=0.3, logprobs=-1))
     counts = np.zeros(tiny.VOCAB_SIZE)
     for token, entry in zip(got.token_ids, got.logprobs, strict=True):
-        raw = np.array([entry[each].logprob for each in range(len(entry))])
-        assert token == np.argmax(raw + 0.5 * (counts > 0) - 0.3 * counts)
+        raw = np.array([entry[other].logprob for other in range(len(entry))])
+        assert token == np.argmax(raw + np.where(counts > 0, 0.5, 0) - 0.3 * counts)
         counts[token] += 1
     assert counts.max() > 1
 
@@ -50,31 +50,34 @@ def test_results_come_in_order_with_their_own_parameters(llm):
     results = llm.generate(["one", {"prompt": "two"}, tiny.as_prompt([5])], [greedy(max_tokens=n) for n in (9, 2, 5)])
     assert [result.prompt for result in results] == ["one", "two", None]
     assert [len(result.outputs[0].token_ids) for result in results] == [9, 2, 5]
-    assert all(result.finished and result.outputs[0].finish_reason == "length" for result in results)
+    assert all(result.finished for result in results)
+    assert all(result.outputs[0].finish_reason == "length" for result in results)
 
 
-def test_logprobs(llm):
+def test_logprobs_of_the_reply_and_the_prompt(llm):
     (result,) = llm.generate("Hello", SamplingParams(seed=3, max_tokens=8, logprobs=0, prompt_logprobs=2))
     (choice,) = result.outputs
     assert [list(entry) for entry in choice.logprobs] == [[token] for token in choice.token_ids]
-    assert choice.cumulative_logprob == pytest.approx(
-        sum(e[t].logprob for t, e in zip(choice.token_ids, choice.logprobs, strict=True))
-    )
-    assert result.prompt_logprobs[0] is None and len(result.prompt_logprobs) == 5
+    chosen = [entry[token].logprob for token, entry in zip(choice.token_ids, choice.logprobs, strict=True)]
+    assert choice.cumulative_logprob == pytest.approx(sum(chosen))
+    assert result.prompt_logprobs[0] is None
+    assert len(result.prompt_logprobs) == 5
     whole = llm.generate("Hello", SamplingParams(prompt_logprobs=-1))[0].prompt_logprobs
     for token, letter, few, every in zip(
         result.prompt_token_ids[1:], "ello", result.prompt_logprobs[1:], whole[1:], strict=True
     ):
-        assert few[token].decoded_token == letter and {1, 2} <= {entry.rank for entry in few.values()}
-        assert few == {each: every[each] for each in few}
+        assert few[token].decoded_token == letter
+        assert {1, 2} <= {entry.rank for entry in few.values()}
+        assert few == {listed: every[listed] for listed in few}
         assert sum(np.exp(entry.logprob) for entry in every.values()) == pytest.approx(1, abs=1e-5)
 
 
 def test_seeds_and_choices(llm):
     def texts(seed):
-        return [tuple(each.token_ids) for each in llm.generate("Hi", SamplingParams(n=4, seed=seed))[0].outputs]
+        return [tuple(choice.token_ids) for choice in llm.generate("Hi", SamplingParams(n=4, seed=seed))[0].outputs]
 
-    assert texts(0) == texts(0) and len({*texts(0), *texts(1)}) == 8
+    assert texts(0) == texts(0)
+    assert len({*texts(0), *texts(1)}) == 8
     assert texts(None) != texts(None)
 
 
@@ -83,7 +86,7 @@ def test_an_engine_seed_serves_unseeded_requests(folder):
     assert first == second
 
 
-def test_more_choices_than_running_slots(folder):
+def test_more_choices_than_can_run_at_once(folder):
     (result,) = LLM(folder, max_num_seqs=2).generate("Hi", SamplingParams(n=7))
     assert [choice.index for choice in result.outputs] == list(range(7))
 
@@ -94,10 +97,12 @@ def test_stop_strings_and_tokens(llm):
     end = free.text.index(stop)
     stopped = reply(llm, letters_only(max_tokens=30, stop=stop, logprobs=0))
     assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (free.text[:end], "stop", stop)
-    assert stopped.token_ids == free.token_ids[: end + 3] and len(stopped.logprobs) == end + 3
+    assert stopped.token_ids == free.token_ids[: end + 3]
+    assert len(stopped.logprobs) == end + 3
     assert reply(llm, letters_only(stop=[stop], include_stop_str_in_output=True)).text == free.text[: end + 3]
 
-    end = free.token_ids.index(token := free.token_ids[6])
+    token = free.token_ids[6]
+    end = free.token_ids.index(token)
     stopped = reply(llm, letters_only(stop_token_ids=[token]))
     assert (stopped.text, stopped.token_ids, stopped.stop_reason) == (free.text[:end], free.token_ids[: end + 1], token)
 
@@ -135,11 +140,15 @@ def test_closing_a_stream_aborts_it(llm):
 
 
 def test_an_interrupted_step_harms_no_other_request(folder, monkeypatch):
-    llm, params = LLM(folder), greedy(max_tokens=60)
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm = LLM(folder)
+    params = greedy(max_tokens=60)
     stream = llm.stream("Hello", params)
     tokens = next(stream).outputs[0].token_ids
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("braid.engine.Sequence.accept", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("braid.engine.Sequence.accept", interrupt)
         llm.generate("Other", params)
     tokens += [token for output in stream for token in output.outputs[0].token_ids]
     assert tokens == reply(llm, params).token_ids
@@ -165,7 +174,7 @@ def test_closing_frees_the_threads(folder):
         llm.generate("Hello")
 
 
-def test_chat(llm):
+def test_a_chat_is_its_rendered_prompt(llm):
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     first, second = llm.chat([messages, messages], greedy())
     assert first.prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -173,7 +182,7 @@ def test_chat(llm):
     assert "".join(output.outputs[0].text for output in llm.stream_chat(messages, greedy())) == first.outputs[0].text
 
 
-def test_metrics(folder):
+def test_metrics_count_tokens_and_cache_hits(folder):
     llm = LLM(folder, speculative_config={"num_speculative_tokens": 0})
     for _ in range(2):
         llm.generate(tiny.as_prompt(range(70)), greedy(max_tokens=5))

@@ -41,7 +41,8 @@ def constrained(**fields):
 )
 def test_replies_fit(folder, backend, fields, check):
     for reply in LLM(folder, backend=backend).generate("Hi", constrained(**fields))[0].outputs:
-        assert reply.finish_reason == "stop" and check(reply.text), reply.text
+        assert reply.finish_reason == "stop", reply.text
+        assert check(reply.text), reply.text
 
 
 def test_the_end_of_a_grammar_outranks_other_rules(llm):
@@ -69,11 +70,12 @@ def test_bad_constraints_are_refused(llm, fields, words):
         llm.generate("Hi", constrained(**fields))
 
 
-def test_e8_drafts_that_cross_from_reasoning_into_the_answer(folder):
+def test_drafts_that_cross_from_reasoning_into_the_answer(folder):
     reasoning = tiny.byte_tokenizer().encode("a {b\n</think>").ids
     params = SamplingParams(temperature=0, max_tokens=120, logprobs=0, structured_outputs={"json": SCHEMA})
-    chat, results = [{"role": "user", "content": "Hi"}], []
-    for count, is_right in ((0, None), (5, lambda _: True), (4, lambda position: position % 4)):
+    chat = [{"role": "user", "content": "Hi"}]
+    results = []
+    for count, is_right in ((0, None), (5, lambda _: True), (4, lambda position: position % 4 != 0)):
         llm = LLM(folder, chat_template=XML_TEMPLATE, **drafting(count, method="ngram"))
         engine = engine_of(llm)
         add = engine.add
@@ -93,4 +95,5 @@ def test_e8_drafts_that_cross_from_reasoning_into_the_answer(folder):
         assert outputs(results[-1]) == outputs(results[0])
         assert (tiny.metrics(llm)["spec_decode_num_accepted_tokens"] > 10) == bool(count)
     thought, answer = results[0][0].outputs[0].text.split("</think>")
-    assert thought == "a {b\n" and jsonschema.validate(json.loads(answer), SCHEMA) is None
+    assert thought == "a {b\n"
+    jsonschema.validate(json.loads(answer), SCHEMA)

@@ -2,8 +2,8 @@
 
 
 def engine_of(llm):
-    return llm._dispatcher._ledger.engine
+    return llm._frontend.driver._tracker.engine
 
 
 def ranks_of(llm):
-    return llm._ranks
+    return llm._frontend.ranks

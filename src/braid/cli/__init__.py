@@ -7,8 +7,13 @@ from collections.abc import Sequence
 
 from braid.errors import BraidError, EngineError
 
+# The statuses that a shell gives a program that these signals have ended.
+_SIGINT_STATUS = 130
+_SIGPIPE_STATUS = 141
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status. An expected error is printed as one line."""
     try:
         from braid.cli.commands import parse  # takes a moment, in which Ctrl-C may come
 
@@ -22,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
+        return _SIGINT_STATUS
     except BrokenPipeError:  # the reader has what it wanted; keep Python from failing again as it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _SIGPIPE_STATUS

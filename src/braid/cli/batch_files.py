@@ -1,5 +1,6 @@
 """The two JSON Lines files of `braid generate`."""
 
+import codecs
 import fcntl
 import hashlib
 import json
@@ -12,99 +13,123 @@ from typing import Any, BinaryIO
 
 from braid.errors import BraidError
 
-_OPENING = b'{"line": '  # of every record
+Record = dict[str, Any]  # a line of the output
+
+_RECORD_OPENING = b'{"line": '
+_DIGEST_DIGITS = 16
 
 
 def read_lines(path: Path) -> dict[int, bytes]:
-    """Those that are not blank, by number. One that is not UTF-8 is left to fail by itself."""
+    """Returns the input's lines that are not blank, by number. A line that is not UTF-8 is left to fail by itself."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise BraidError(f"cannot read {path}: {error.strerror}") from None
-    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+    encoding = json.detect_encoding(data)
+    if not encoding.startswith("utf-8"):
         raise BraidError(f"{path} is {encoding.upper()} text; save it as UTF-8")
-    lines = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in data.splitlines())
-    return {number: line for number, line in enumerate(lines, 1) if line}
+    lines = (line.removeprefix(codecs.BOM_UTF8).strip() for line in data.splitlines())
+    return {number: line for number, line in enumerate(lines, start=1) if line}
 
 
-def _digest(line: bytes) -> str:
-    return hashlib.sha256(line).hexdigest()[:16]
-
-
-class Output:
-    """Each record names its line of the input and a digest of it, so that a later run knows what is left."""
+class OutputFile:
+    """The file of records. Each names its line of the input and a digest of it, so a later run knows what is left."""
 
     def __init__(self, path: Path, file: BinaryIO, lines: dict[int, bytes]) -> None:
-        self._path, self._file, self._lines = path, file, lines
-        self.done: set[int] = set()
-        self.errors: dict[int, str] = {}
+        self._path = path
+        self._file = file
+        self._lines = lines  # of the input, by number
+        self.done: set[int] = set()  # the numbers of the lines that have a record
+        self.errors: dict[int, str] = {}  # the messages of those that have failed
 
     def resume(self) -> None:
-        """Drops a record that was cut short, and the errors of lines that have been changed since."""
+        """Reads an earlier run's records. Drops one that was cut short, and the errors of lines that have changed."""
         self._file.seek(0)
-        kept, is_changed = [], False
-        for place, text in enumerate(self._file, 1):
-            if not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)]):
+        kept = []
+        has_stale_records = False
+        for output_number, text in enumerate(self._file, start=1):
+            if _is_cut_short(text):
                 self._file.truncate(self._file.tell() - len(text))
-            elif text.strip():
-                holds = self._take(place, text)
-                is_changed |= not holds
-                kept += [text] * holds
-        if is_changed:
-            spare = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-            spare.write_bytes(b"".join(kept))
-            shutil.copymode(self._path, spare)
-            with spare.open("a+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                spare.replace(self._path)
-                os.dup2(file.fileno(), self._file.fileno())
+            elif not text.strip():
+                continue
+            elif self._take(output_number, text):
+                kept.append(text)
+            else:
+                has_stale_records = True
+        if has_stale_records:
+            self._replace_content(b"".join(kept))
 
-    def _take(self, place: int, text: bytes) -> bool:
-        """Whether the record still holds."""
-        try:
-            record = json.loads(text)
-            number, digest, error = (
-                int(record["line"]),
-                record["digest"],
-                record["error"] and str(record["error"]["message"]),
-            )
-        except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
-            raise BraidError(
-                f"{self._path}: line {place} is no result of braid generate; choose another --output"
-            ) from None
-        if digest != _digest(self._lines.get(number, b"")):
-            if error:
-                return False
-            raise BraidError(
-                f"{self._path} answers another line {number} than the input now has; choose another --output"
-            )
-        self._note(number, error)
-        return True
-
-    def _note(self, number: int, error: str | None) -> None:
-        self.done.add(number)
-        self.errors |= {number: error} if error else {}
-
-    def write(self, number: int, result: dict[str, Any]) -> None:
+    def write(self, number: int, result: Record) -> None:
+        """Appends the record for a line of the input, and flushes it."""
         record = {"line": number, "digest": _digest(self._lines[number])} | result
         self._file.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self._file.flush()
-        self._note(number, result["error"] and result["error"]["message"])
+        self._note(number, _error_message(record))
+
+    def _take(self, output_number: int, text: bytes) -> bool:
+        """Notes an earlier record, and returns True. Returns False for the error of a line that has changed since."""
+        try:
+            record = json.loads(text)
+            number = int(record["line"])
+            digest = record["digest"]
+            error = _error_message(record)
+        except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
+            raise BraidError(
+                f"{self._path}: line {output_number} is no result of braid generate; choose another --output"
+            ) from None
+        if digest == _digest(self._lines.get(number, b"")):
+            self._note(number, error)
+            return True
+        if error:
+            return False
+        raise BraidError(f"{self._path} answers another line {number} than the input now has; choose another --output")
+
+    def _note(self, number: int, error: str | None) -> None:
+        self.done.add(number)
+        if error:
+            self.errors[number] = error
+
+    def _replace_content(self, content: bytes) -> None:
+        """Replaces the file atomically, and goes on with the new one, locked, under the same descriptor."""
+        spare = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        spare.write_bytes(content)
+        shutil.copymode(self._path, spare)
+        with spare.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            spare.replace(self._path)
+            os.dup2(file.fileno(), self._file.fileno())
 
 
 @contextmanager
-def open_output(path: Path, lines: dict[int, bytes]) -> Iterator[Output]:
+def open_output(path: Path, lines: dict[int, bytes]) -> Iterator[OutputFile]:
+    """Opens the output for appending. A regular file is locked and resumed; a pipe or a device is only written."""
     is_stream = path.exists() and not path.is_file()
     try:
-        with path.open("ab" if is_stream else "a+b") as file:
-            output = Output(path if is_stream else path.resolve(), file, lines)
-            if not is_stream:
+        if is_stream:
+            with path.open("ab") as stream:
+                yield OutputFile(path, stream, lines)
+        else:
+            with path.open("a+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                output = OutputFile(path.resolve(), file, lines)
                 output.resume()
-            yield output
+                yield output
     except BlockingIOError:
         raise BraidError(f"another process is writing {path}") from None
-    except BrokenPipeError:
+    except BrokenPipeError:  # `main` ends quietly on it
         raise
     except OSError as error:
         raise BraidError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _digest(line: bytes) -> str:
+    return hashlib.sha256(line).hexdigest()[:_DIGEST_DIGITS]
+
+
+def _error_message(record: Record) -> str | None:
+    return str(record["error"]["message"]) if record["error"] else None
+
+
+def _is_cut_short(text: bytes) -> bool:
+    """Returns whether a line is the beginning of a record, whose writing was interrupted."""
+    return not text.endswith(b"\n") and _RECORD_OPENING.startswith(text[: len(_RECORD_OPENING)])

@@ -8,9 +8,12 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from braid.config.outputs import RequestOutput
 from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.llm import LLM
+
+_Messages = list[dict[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,16 +37,17 @@ def run(parsed: argparse.Namespace) -> None:
             _answer(llm, [*opening, {"role": "user", "content": parsed.prompt}], params)
 
 
-def _converse(llm: LLM, opening: list[dict[str, str]], params: SamplingParams) -> None:
-    interactive = sys.stdin.isatty()
-    if interactive:
+def _converse(llm: LLM, opening: _Messages, params: SamplingParams) -> None:
+    """Answers each line of the standard input as the next turn of one conversation."""
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing and history)
         print("/clear starts over, Ctrl-C stops an answer, /exit or Ctrl-D leaves.", file=sys.stderr)
     messages = opening
     while True:
         try:
-            line = input("> " if interactive else "")
+            line = input("> " if is_interactive else "")
         except EOFError:
             return
         if line.strip() == "/exit":
@@ -53,30 +57,46 @@ def _converse(llm: LLM, opening: list[dict[str, str]], params: SamplingParams) -
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+                answer = _answer(llm, asked, params)
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except (BraidError, KeyboardInterrupt) as error:
-                if not interactive:
+                if not is_interactive:
                     raise
                 print(f"\n[{str(error) or 'stopped'}; this turn is left out]", file=sys.stderr)
 
 
-def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> str:
-    pieces, times, counts = [], [time.perf_counter()], []
+def _answer(llm: LLM, messages: _Messages, params: SamplingParams) -> str:
+    """Prints the answer as it arrives, and then its speed. Returns its text."""
+    outputs = []
+    arrival_times = []
+    began = time.perf_counter()
     with closing(llm.stream_chat(messages, params)) as stream:
         for output in stream:
-            (choice,) = output.outputs
-            print(choice.text, end="", flush=True)
-            pieces.append(choice.text)
-            times.append(time.perf_counter())
-            counts.append(len(choice.token_ids))
+            print(output.outputs[0].text, end="", flush=True)
+            outputs.append(output)
+            arrival_times.append(time.perf_counter())
     print(flush=True)
-    num_prompt, num_cached = len(output.prompt_token_ids), output.num_cached_tokens
-    speed = (num_prompt - num_cached) / (times[1] - times[0])
-    report = f"prompt: {num_prompt} tokens ({num_cached} cached), {speed:.1f} tokens/s"
-    report += f" | answer: {sum(counts)} tokens"
-    if len(counts) > 1:
-        report += f", {sum(counts[1:]) / (times[-1] - times[1]):.1f} tokens/s"
-        if any(metric.name.endswith("num_drafts") and metric.value for metric in llm.get_metrics()):
-            report += f", {sum(counts[1:]) / len(counts[1:]):.2f} tokens a step"
-    print(f"[{report}{', cut off at the length limit' * (choice.finish_reason == 'length')}]", file=sys.stderr)
-    return "".join(pieces)
+    prompt_report = _prompt_report(outputs[-1], seconds=arrival_times[0] - began)
+    answer_report = _answer_report(llm, outputs, decode_seconds=arrival_times[-1] - arrival_times[0])
+    print(f"[{prompt_report} | {answer_report}]", file=sys.stderr)
+    return "".join(output.outputs[0].text for output in outputs)
+
+
+def _prompt_report(output: RequestOutput, seconds: float) -> str:
+    num_tokens = len(output.prompt_token_ids)
+    speed = (num_tokens - output.num_cached_tokens) / seconds
+    return f"prompt: {num_tokens} tokens ({output.num_cached_tokens} cached), {speed:.1f} tokens/s"
+
+
+def _answer_report(llm: LLM, outputs: list[RequestOutput], decode_seconds: float) -> str:
+    """Describes an answer, given each step's output. The first step belongs to the prompt, and is not timed here."""
+    tokens_by_step = [len(output.outputs[0].token_ids) for output in outputs]
+    report = f"answer: {sum(tokens_by_step)} tokens"
+    if decoded := tokens_by_step[1:]:
+        report += f", {sum(decoded) / decode_seconds:.1f} tokens/s"
+        has_drafted = any(metric.name.endswith("num_drafts") and metric.value for metric in llm.get_metrics())
+        if has_drafted:
+            report += f", {sum(decoded) / len(decoded):.2f} tokens a step"
+    if outputs[-1].outputs[0].finish_reason == "length":
+        report += ", cut off at the length limit"
+    return report

@@ -2,17 +2,19 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
 from braid.config.options import Options
 from braid.config.sampling_params import SamplingParams
 
-_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+_SAMPLING_TYPES = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+_METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "JSON"}
 
 
 def json_value(text: str) -> Any:
+    """Parses a flag's value as JSON."""
     try:
         return json.loads(text)
     except ValueError as error:
@@ -20,31 +22,44 @@ def json_value(text: str) -> Any:
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, default_length: str) -> None:
+    """Adds flags for the common sampling parameters. `default_length` describes the default of --max-tokens."""
     parser.add_argument("--max-tokens", type=int, metavar="N", help=f"of each answer; by default {default_length}")
-    for name, kind in _SAMPLING.items():
-        parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="X", help="by default the checkpoint's")
+    for name, value_type in _SAMPLING_TYPES.items():
+        parser.add_argument(_flag_of(name), type=value_type, metavar="X", help="by default the checkpoint's")
 
 
 def sampling_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. They are checked here, since a bad flag should not wait for the model."""
-    given = {name: value for name in (*_SAMPLING, "max_tokens") if (value := getattr(parsed, name)) is not None}
-    SamplingParams(**given)
+    """Returns the sampling parameters that flags have set."""
+    given = _given(parsed, [*_SAMPLING_TYPES, "max_tokens"])
+    SamplingParams(**given)  # checks them at once, since a bad flag should not wait for the model
     return given
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each field of `Options`. Its default is None, so that the option's own default holds."""
     group = parser.add_argument_group("engine")
     for option in fields(Options):
-        flag, kind, meaning = "--" + option.name.replace("_", "-"), option.metadata["kind"], option.metadata["help"]
+        flag = _flag_of(option.name)
+        kind = option.metadata["kind"]
+        meaning = option.metadata["help"]
         if option.default is not None:
             meaning += f" (default: {option.default})"
         if kind is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
         else:
-            metavar = {int: "N", float: "X", str: "TEXT", Mapping: "JSON"}[kind]
-            group.add_argument(flag, type=json_value if kind is Mapping else kind, metavar=metavar, help=meaning)
+            parse_value = json_value if kind is Mapping else kind
+            group.add_argument(flag, type=parse_value, metavar=_METAVARS[kind], help=meaning)
 
 
 def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
-    return {option.name: value for option in fields(Options) if (value := getattr(parsed, option.name)) is not None}
+    """Returns the fields of `Options` that flags, or the command's own defaults, have set."""
+    return _given(parsed, (option.name for option in fields(Options)))
+
+
+def _flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(parsed: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    values = vars(parsed)
+    return {name: values[name] for name in names if values[name] is not None}

@@ -9,15 +9,20 @@ from braid.cli.flags import add_engine_flags, engine_options, json_value
 from braid.config.options import Options
 from braid.core import validation as check
 from braid.errors import BraidError
-from braid.frontend.async_llm import AsyncLLM
+from braid.frontend.background import BackgroundDriver
+from braid.frontend.frontend import Frontend
 
 if TYPE_CHECKING:
     from braid.server.service import Service
 
 logger = logging.getLogger("braid")
 
-_STEP_SECONDS = 0.4
-_CALL_PARSERS: dict[str, dict[str, Any]] = {  # vLLM's names
+_STEP_SECONDS = 0.4  # so that a long prompt holds the other streams up only briefly
+_MAX_PORT = 65535
+_MAX_SHUTDOWN_SECONDS = 24 * 60 * 60
+
+# The fields of `Dialect` that each of vLLM's tool call parsers stands for.
+_CALL_PARSERS: dict[str, dict[str, Any]] = {
     "hermes": {"call_form": "json"},
     "qwen3_coder": {"call_form": "xml"},
     "qwen3_xml": {"call_form": "xml"},
@@ -49,38 +54,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(verbose=True, max_step_seconds=_STEP_SECONDS)
 
 
-def _load(parsed: argparse.Namespace) -> "Service":
-    from braid.server.metrics import Metrics
-    from braid.server.service import Service
-
-    llm, names = AsyncLLM(parsed.model, **engine_options(parsed)), parsed.served_model_name or [parsed.model]
-    overrides = _CALL_PARSERS.get(parsed.tool_call_parser, {}) | ({"reasons": True} if parsed.reasoning_parser else {})
-    metrics = Metrics(llm.get_metrics, names[0], parsed.metrics_prefix)
-    service = Service(llm, names, metrics, overrides, parsed.default_chat_template_kwargs)
-    logger.info(
-        "tool calls: %s form; reasoning: %s", service.dialect.call_form, "parsed" if service.dialect.reasons else "none"
-    )
-    return service
-
-
 def run(parsed: argparse.Namespace) -> None:
     from braid.server.app import Settings, serve  # the other commands start without a web framework
 
-    keys, origins = parsed.api_key or [key for key in [os.environ.get("BRAID_API_KEY")] if key], parsed.allowed_origins
-    if "" in keys:
-        raise BraidError("--api-key must not be empty")
+    api_keys = _api_keys(parsed)
+    origins = parsed.allowed_origins
     if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):
         raise BraidError("--allowed-origins must be a JSON list of strings")
     if not isinstance(parsed.default_chat_template_kwargs, dict):
         raise BraidError("--default-chat-template-kwargs must be a JSON object")
-    num_running = Options(**engine_options(parsed)).max_num_seqs
+    max_running = Options(**engine_options(parsed)).max_num_seqs
     settings = Settings(
         host=parsed.host,
-        port=check.integer("--port", parsed.port, 0, 65535),
-        api_keys=keys,
+        port=check.integer("--port", parsed.port, 0, _MAX_PORT),
+        api_keys=api_keys,
         allowed_origins=origins,
         max_body_bytes=check.integer("--max-body-bytes", parsed.max_body_bytes, 1),
-        max_requests=num_running + check.integer("--max-num-queued-reqs", parsed.max_num_queued_reqs, 0),
-        shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, 86400),
+        max_requests=max_running + check.integer("--max-num-queued-reqs", parsed.max_num_queued_reqs, 0),
+        shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, _MAX_SHUTDOWN_SECONDS),
     )
     serve(settings, lambda: _load(parsed))
+
+
+def _api_keys(parsed: argparse.Namespace) -> list[str]:
+    """Returns the keys of the flag, or else that of the environment. With none, the server asks for no key."""
+    if parsed.api_key:
+        if "" in parsed.api_key:
+            raise BraidError("--api-key must not be empty")
+        return list(parsed.api_key)
+    key = os.environ.get("BRAID_API_KEY")
+    return [key] if key else []
+
+
+def _load(parsed: argparse.Namespace) -> "Service":
+    from braid.server.service import Service
+
+    dialect_overrides = dict(_CALL_PARSERS.get(parsed.tool_call_parser, {}))
+    if parsed.reasoning_parser:  # all of them read the same tags
+        dialect_overrides["reasons"] = True
+    service = Service(
+        Frontend(parsed.model, engine_options(parsed), BackgroundDriver),
+        names=parsed.served_model_name or [parsed.model],
+        metrics_prefix=parsed.metrics_prefix,
+        dialect_overrides=dialect_overrides,
+        template_defaults=parsed.default_chat_template_kwargs,
+    )
+    reasoning = "parsed" if service.dialect.reasons else "none"
+    logger.info("tool calls: %s form; reasoning: %s", service.dialect.call_form, reasoning)
+    return service

@@ -3,60 +3,72 @@
 import asyncio
 import os
 import uuid
-import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections import abc
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Self
 
 from braid.config.outputs import Metric, RequestOutput
 from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
-from braid.frontend.background import Runner
-from braid.frontend.llm import Loaded
+from braid.frontend.background import BackgroundDriver, Subscription
+from braid.frontend.frontend import Frontend
 from braid.frontend.prompts import Prompt
 from braid.frontend.request import Request
+from braid.text import Tokenizer
 from braid.text.messages import Message
 
 
-class AsyncLLM(Loaded):
+class AsyncLLM:
     """A loaded model whose engine has a thread of its own. It takes `LLM`'s options, and blocks while it loads."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._runner = Runner(self._load(model, options))
-        self._close = weakref.finalize(self, self._runner.close)
-        self._named: dict[str, Request | None] = {}  # None: not yet in the engine
+        self._frontend = Frontend(model, options, BackgroundDriver)
+        self._running: dict[str, Subscription] = {}  # by request id
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields what is new after each step. Closing the generator, or cancelling its task, aborts the request."""
-        return self._stream(lambda: self._reader.request(prompt, sampling_params), request_id)
+        return self._stream(lambda: self._frontend.reader.request(prompt, sampling_params), request_id)
 
     def stream_chat(
         self,
-        messages: Sequence[Message],
+        messages: abc.Sequence[Message],
         sampling_params: SamplingParams | None = None,
         *,
         request_id: str | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`stream` for one conversation, with the template options of `LLM.chat`."""
-        reader = self._reader
-        return self._stream(
-            lambda: reader.request(reader.chat_prompt(messages, **template_options), sampling_params), request_id
-        )
+        """Streams the answer to one conversation, with the template options of `LLM.chat`."""
+
+        def prepare() -> Request:
+            reader = self._frontend.reader
+            return reader.request(reader.chat_prompt(messages, template_options), sampling_params)
+
+        return self._stream(prepare, request_id)
 
     async def abort(self, request_id: str) -> None:
-        """The stream ends with the finish reason "abort". An id that is not running is ignored."""
-        if request := self._named.pop(request_id, None):
-            self._runner.abort([request])
+        """Ends a stream with the finish reason "abort". An id that is not running is ignored."""
+        if subscription := self._running.pop(request_id, None):
+            subscription.abort()
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._frontend.reader.text.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the sampling parameters that the checkpoint recommends, which serve when a call gives none."""
+        return self._frontend.reader.default_params()
 
     def get_metrics(self) -> list[Metric]:
-        return self._runner.metrics + self._expert_metrics()
+        return self._frontend.metrics()
+
+    def get_expert_load(self) -> dict[str, Any]:
+        """Returns the tokens of each expert and rank in the window, and where the experts are. Needs `enable_eplb`."""
+        return self._frontend.expert_load()
 
     def close(self) -> None:
         """Frees the weights, the cache, the threads and the ranks. Running streams raise RuntimeError."""
-        self._close()
-        self._end_ranks()
+        self._frontend.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -67,21 +79,18 @@ class AsyncLLM(Loaded):
     async def _stream(
         self, prepare: Callable[[], Request], request_id: str | None
     ) -> AsyncGenerator[RequestOutput, None]:
-        name, request = request_id or uuid.uuid4().hex, None
-        if name in self._named:
-            raise BraidError(f"a request with the id {name!r} is running already")
-        self._named[name] = None
+        request_id = request_id or uuid.uuid4().hex
+        if request_id in self._running:
+            raise BraidError(f"a request with the id {request_id!r} is running already")
+        subscription = self._frontend.driver.subscribe()
+        self._running[request_id] = subscription
         try:
             request = await asyncio.to_thread(prepare)  # encoding and grammars can take a while
-            request.id, subscription = name, self._runner.submit([request])
-            if name in self._named:
-                self._named[name] = request
-            else:
-                self._runner.abort([request])
+            request.id = request_id
+            subscription.submit([request])
             async for _, output in subscription:
                 yield output
         finally:
-            if self._named.get(name) is request:
-                self._named.pop(name, None)
-            if request:
-                self._runner.abort([request])
+            if self._running.get(request_id) is subscription:  # after `abort`, another stream may have taken the id
+                del self._running[request_id]
+            subscription.abort()

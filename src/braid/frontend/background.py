@@ -1,141 +1,235 @@
-"""Runs an engine on a thread of its own, for callers on event loops. None of their calls waits for a step."""
+"""Runs an engine on a thread of its own, for callers on event loops. Only `close` waits for a step.
+
+Callers send *commands* to the engine's thread through a queue. That thread sends *mail* back to their event loops.
+"""
 
 import asyncio
 import logging
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 from braid.config.outputs import Metric, RequestOutput
 from braid.errors import BraidError, EngineError
 from braid.frontend.request import Request
-from braid.frontend.tracker import Ledger
+from braid.frontend.tracker import RequestTracker
 
 logger = logging.getLogger("braid")
 
-Report = tuple[int, RequestOutput]  # with the request's place among those that were submitted together
+Report = tuple[int, RequestOutput]  # with the request's index among those that were submitted together
+_Inbox = asyncio.Queue[Report | Exception]
+_Mail = list[tuple[_Inbox, Report | Exception]]
 
 
 class Subscription:
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests, self.loop = requests, asyncio.get_running_loop()
-        self.queue: asyncio.Queue[Report | Exception] = asyncio.Queue()
+    """Follows requests that are submitted together. Iterating over it gives their reports until all have finished.
+
+    It exists before its requests do, because they take a while to prepare and an abort may come meanwhile.
+    """
+
+    def __init__(self, thread: "_EngineThread") -> None:
+        self._thread = thread
+        self._is_aborted = False
+        self.requests: list[Request] = []
+        self.loop = asyncio.get_running_loop()
+        self.inbox: _Inbox = asyncio.Queue()
+
+    def submit(self, requests: list[Request]) -> None:
+        """Hands the requests to the engine. Call it once."""
+        self.requests = requests
+        self._thread.submit(self)
+        if self._is_aborted:
+            self._thread.abort(requests)
+
+    def abort(self) -> None:
+        """Ends what is left of the requests with the finish reason "abort", at once or when they are submitted."""
+        self._is_aborted = True
+        if self.requests:
+            self._thread.abort(self.requests)
 
     async def __aiter__(self) -> AsyncIterator[Report]:
-        num_open = len(self.requests)
-        while num_open:
-            if isinstance(item := await self.queue.get(), Exception):
+        num_unfinished = len(self.requests)
+        while num_unfinished:
+            item = await self.inbox.get()
+            if isinstance(item, Exception):
                 raise item
-            num_open -= item[1].finished
+            _, output = item
+            if output.finished:
+                num_unfinished -= 1
             yield item
 
 
-class Runner:
-    def __init__(self, ledger: Ledger) -> None:
-        self.metrics: list[Metric] = ledger.metrics()  # as of the last step
-        self._commands: SimpleQueue[Callable[[Ledger], None] | None] = SimpleQueue()
-        self._open: dict[Request, tuple[Subscription, int]] = {}
-        self._mail: list[tuple[Subscription, Report | Exception]] = []
-        self._touched: list[Request] = []  # since the last mail; the queue may be far longer
-        self._lock, self.is_alive = threading.Lock(), True
-        self._thread = threading.Thread(target=self._run, args=(ledger,), name="braid-engine", daemon=True)
+class BackgroundDriver:
+    """Drives an engine from a thread that steps for as long as there is work."""
+
+    def __init__(self, tracker: RequestTracker) -> None:
+        self._thread = _EngineThread(tracker)
+        # The thread does not refer to this object, so it also stops when a driver is dropped without `close`.
+        self._stop = weakref.finalize(self, self._thread.stop)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive
+
+    def subscribe(self) -> Subscription:
+        """Returns a subscription on the running event loop, to submit requests through."""
+        return Subscription(self._thread)
+
+    def reset_prefix_cache(self) -> None:
+        """Evicts the cached prefixes, before any later request is looked up."""
+        self._thread.reset_prefix_cache()
+
+    def metrics(self) -> list[Metric]:
+        """Returns the metrics as of the last step."""
+        return list(self._thread.metrics)
+
+    def close(self) -> None:
+        """Stops the thread. Requests that are still running fail."""
+        self._stop()
+
+
+class _EngineThread:
+    """The engine's thread, as other threads see it. They reach it by queueing commands for its `_Stepper`."""
+
+    def __init__(self, tracker: RequestTracker) -> None:
+        self.metrics = tracker.metrics()  # the thread replaces the list, and never changes it
+        self.is_alive = True
+        self._commands: SimpleQueue[Callable[[_Stepper], None] | None] = SimpleQueue()  # None: stop
+        self._lock = threading.Lock()  # no submission gets into the queue once `is_alive` is false
+        # Only the thread holds the stepper, and with it the engine, which is therefore freed when the thread ends.
+        stepper = _Stepper(tracker, self._set_metrics)
+        self._thread = threading.Thread(target=self._run, args=(stepper,), name="braid-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: Sequence[Request]) -> Subscription:
-        subscription = Subscription(requests)
-
-        def add(ledger: Ledger) -> None:
-            for index, request in enumerate(requests):
-                self._open[request] = subscription, index
-                ledger.add(request)
-
+    def submit(self, subscription: Subscription) -> None:
         with self._lock:
             if not self.is_alive:
                 raise EngineError("the engine is closed")
-            self._commands.put(add)
-        return subscription
+            self._commands.put(partial(_Stepper.add, subscription=subscription))
 
-    def abort(self, requests: Sequence[Request]) -> None:
-        def abort(ledger: Ledger) -> None:
-            for request in filter(self._open.__contains__, requests):
-                ledger.abort(request)
-                self._touched.append(request)
-
-        self._commands.put(abort)
+    def abort(self, requests: list[Request]) -> None:
+        self._commands.put(partial(_Stepper.abort, requests=requests))
 
     def reset_prefix_cache(self) -> None:
-        """Takes effect before any later request."""
-        self._commands.put(lambda ledger: ledger.engine.reset_prefix_cache())
+        self._commands.put(_Stepper.reset_prefix_cache)
 
-    def close(self) -> None:
-        """Requests that are still running fail."""
+    def stop(self) -> None:
         with self._lock:
             self.is_alive = False
             self._commands.put(None)
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
             self._thread.join()
 
-    def _run(self, ledger: Ledger) -> None:
+    def _set_metrics(self, metrics: list[Metric]) -> None:
+        self.metrics = metrics
+
+    def _run(self, stepper: "_Stepper") -> None:
+        """Alternates between commands and steps, and sleeps on the queue while there is no work."""
         try:
-            while self._obey(ledger):
-                self._publish(ledger)  # aborts, and the gauges of what has just arrived
-                if not self._open and not ledger.engine.has_work:
-                    continue
-                try:
-                    self._touched += ledger.step()
-                except EngineError as error:  # its ranks are gone
-                    self._fail(ledger, str(error))
-                except Exception:
-                    logger.exception("a step failed; its requests end with an error")
-                    self._fail(ledger, "the engine failed in a step; the server's log has the cause")
-                self._publish(ledger)
+            while True:
+                if not stepper.has_work or not self._commands.empty():
+                    if not self._obey(stepper):
+                        break
+                    stepper.publish()  # aborts, and the gauges of what has just arrived, do not wait for a step
+                if stepper.has_work:
+                    stepper.step()
+                    stepper.publish()
         finally:
             with self._lock:
                 self.is_alive = False
             while not self._commands.empty():
-                self._obey(ledger)
-            self._fail(ledger, "the engine has shut down")
-            self._publish(ledger)
+                self._obey(stepper)
+            stepper.fail_all("the engine has shut down")
+            stepper.publish()
 
-    def _obey(self, ledger: Ledger) -> bool:
-        """Waits while there is nothing to do. False when it is time to stop."""
-        is_first = True
-        while (is_first and not self._open and not ledger.engine.has_work) or not self._commands.empty():
-            if (command := self._commands.get()) is None:
-                return False
-            command(ledger)
-            is_first = False
-        return True
+    def _obey(self, stepper: "_Stepper") -> bool:
+        """Waits for a command, and carries out all that are queued. Returns False when it is time to stop."""
+        while (command := self._commands.get()) is not None:
+            command(stepper)
+            if self._commands.empty():
+                return True
+        return False
 
-    def _fail(self, ledger: Ledger, message: str) -> None:
-        failed, self._open = self._open, {}
-        self._mail += [(subscription, EngineError(message)) for subscription, _ in failed.values()]
+
+class _Stepper:
+    """What happens on the engine's thread, which alone uses this object."""
+
+    def __init__(self, tracker: RequestTracker, set_metrics: Callable[[list[Metric]], None]) -> None:
+        self._tracker = tracker
+        self._set_metrics = set_metrics
+        self._open: dict[Request, tuple[Subscription, int]] = {}  # requests whose end has not been reported
+        self._touched: list[Request] = []  # those that may have news; `_open` may be far longer
+        self._outbox: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._open) or self._tracker.engine.has_work
+
+    def add(self, subscription: Subscription) -> None:
+        for index, request in enumerate(subscription.requests):
+            self._open[request] = (subscription, index)
+            self._tracker.add(request)
+
+    def abort(self, requests: list[Request]) -> None:
+        for request in requests:
+            if request in self._open:
+                self._tracker.abort(request)
+                self._touched.append(request)
+
+    def reset_prefix_cache(self) -> None:
+        self._tracker.engine.reset_prefix_cache()
+
+    def step(self) -> None:
+        """Runs one step. If it fails, so do the open requests, but the engine goes on for later ones."""
+        try:
+            self._touched += self._tracker.step()
+        except EngineError as error:  # its ranks are gone
+            self.fail_all(str(error))
+        except Exception:
+            logger.exception("a step failed; its requests end with an error")
+            self.fail_all("the engine failed in a step; the server's log has the cause")
+
+    def fail_all(self, message: str) -> None:
+        """Aborts every open request, and posts an `EngineError` to its subscription."""
+        failed = self._open
+        self._open = {}
+        for subscription, _ in failed.values():
+            self._post(subscription, EngineError(message))
         for request in failed:
-            ledger.abort(request)
+            self._tracker.abort(request)
 
-    def _publish(self, ledger: Ledger) -> None:
-        touched, self._touched = self._touched, []
+    def publish(self) -> None:
+        """Reports all news, with one wake-up for each event loop. Whoever gets a report finds the metrics current."""
+        touched = self._touched
+        self._touched = []
         for request in touched:
             if request in self._open and request.has_news:
-                subscription, index = self._open[request]
-                try:
-                    self._mail.append((subscription, (index, request.report())))
-                except BraidError as error:
-                    self._mail.append((subscription, error))
-                    ledger.abort(request)
-                if request.finished:
-                    del self._open[request]
-        self.metrics, mail, self._mail = ledger.metrics(), self._mail, []
-        by_loop = defaultdict(list)
-        for subscription, item in mail:
-            by_loop[subscription.loop].append((subscription, item))
-        for loop, items in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_deliver, items)
+                self._report(request)
+        self._set_metrics(self._tracker.metrics())
+        while self._outbox:
+            event_loop, mail = self._outbox.popitem()
+            with suppress(RuntimeError):  # the event loop has closed
+                event_loop.call_soon_threadsafe(_deliver, mail)
+
+    def _report(self, request: Request) -> None:
+        subscription, index = self._open[request]
+        try:
+            self._post(subscription, (index, request.report()))
+        except BraidError as error:
+            self._post(subscription, error)
+            self._tracker.abort(request)
+        if request.finished:
+            del self._open[request]
+
+    def _post(self, subscription: Subscription, item: Report | Exception) -> None:
+        self._outbox[subscription.loop].append((subscription.inbox, item))
 
 
-def _deliver(items: list[tuple[Subscription, Report | Exception]]) -> None:
-    for subscription, item in items:
-        subscription.queue.put_nowait(item)
+def _deliver(mail: _Mail) -> None:
+    """Puts mail into its inboxes. It runs on their event loop."""
+    for inbox, item in mail:
+        inbox.put_nowait(item)

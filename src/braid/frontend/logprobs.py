@@ -1,4 +1,4 @@
-"""Logprobs as callers see them: a mapping from token id to `Logprob`."""
+"""Gives logprobs the form that callers see: a mapping from token id to `Logprob`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -10,19 +10,23 @@ from numpy.typing import NDArray
 from braid.config.outputs import Logprob
 from braid.core.draw import Logprobs
 
-Spell = Callable[[int], str | None]
+Spell = Callable[[int], str | None]  # gives a token's text, or None without a tokenizer
 
 
 class _WholeVocabulary(Mapping[int, Logprob]):
-    """Makes entries as they are read: four bytes a token, where a dict would take two hundred."""
+    """The logprobs of all tokens. It makes entries as they are read: four bytes a token, where a dict takes 200."""
 
     def __init__(self, token: int, values: NDArray[np.float32], spell: Spell) -> None:
-        self._token, self._values, self._spell = token, values, spell
+        self._token = token  # the position's own
+        self._values = values  # by token id
+        self._spell = spell
 
     @cached_property
     def _ranks(self) -> NDArray[np.int32]:
+        """The rank of each token, by id. The best has rank 1."""
+        best_first = np.argsort(-self._values, kind="stable")
         ranks = np.empty(len(self), np.int32)
-        ranks[np.argsort(-self._values, kind="stable")] = np.arange(1, len(self) + 1)
+        ranks[best_first] = np.arange(1, len(self) + 1)
         return ranks
 
     def __getitem__(self, token: int) -> Logprob:
@@ -32,16 +36,21 @@ class _WholeVocabulary(Mapping[int, Logprob]):
 
     def __iter__(self) -> Iterator[int]:
         yield self._token
-        yield from (token for token in np.argsort(self._ranks).tolist() if token != self._token)
+        for token in np.argsort(self._ranks).tolist():
+            if token != self._token:
+                yield token
 
     def __len__(self) -> int:
         return len(self._values)
 
 
 def describe(token: int, logprobs: Logprobs, spell: Spell) -> Mapping[int, Logprob]:
-    """The position's own token comes first, then the others by rank."""
-    if len(logprobs.top_tokens) < len(logprobs.top_logprobs):
+    """Returns the entries of one position: first its own token, and then the others by rank."""
+    is_whole_vocabulary = len(logprobs.top_tokens) < len(logprobs.top_logprobs)
+    if is_whole_vocabulary:
         return _WholeVocabulary(token, logprobs.top_logprobs, spell)
     entries = {token: Logprob(logprobs.logprob, logprobs.rank, spell(token))}
-    ranked = zip(logprobs.top_tokens.tolist(), logprobs.top_logprobs.tolist(), strict=True)
-    return entries | {each: Logprob(value, rank, spell(each)) for rank, (each, value) in enumerate(ranked, 1)}
+    best_first = zip(logprobs.top_tokens.tolist(), logprobs.top_logprobs.tolist(), strict=True)
+    for rank, (top_token, logprob) in enumerate(best_first, start=1):
+        entries[top_token] = Logprob(logprob, rank, spell(top_token))
+    return entries

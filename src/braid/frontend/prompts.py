@@ -14,7 +14,9 @@ from braid.core import validation as check
 from braid.engine import Sequence
 from braid.errors import BraidError, ContextLengthError
 from braid.frontend.request import Request
-from braid.text import Tokenizer
+from braid.text import ModelText
+from braid.text.chat import ChatOptions
+from braid.text.codec import Codec
 from braid.text.dialect import Dialect, Start
 from braid.text.grammar import Grammar, ToolRule
 
@@ -23,134 +25,229 @@ if TYPE_CHECKING:
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}, perhaps with a "cache_salt"
 
+_CONTENT_KEYS = {"prompt", "prompt_token_ids"}  # a prompt's dict has at least one of these
+_OPTIONAL_KEYS = {"cache_salt"}
+
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")  # configs often list only one
 _PUBLISHED_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_HUGE_TEXT = 2**18  # characters
+_WHOLE_VOCABULARY = -1  # as a number of logprobs
+_START_TOKENS = 16  # the end of a plain prompt that shows whether its reply starts inside reasoning
+
+# A text is huge if it is longer than both of these allow.
+_HUGE_TEXT_CHARACTERS = 2**18
+_HUGE_CHARACTERS_PER_TOKEN = 8  # of the context
+_CUT_TOKENS = 2  # that the beginning of a text may have in excess, for being cut inside a word
+
+
+class _GivenPrompt(NamedTuple):
+    """A prompt of any form, as it is before its token ids and its salt are checked."""
+
+    text: str | None
+    token_ids: Any
+    cache_salt: Any
+    start: Start | None = None  # of the reply, if a chat template has decided it
 
 
 class ChatPrompt(NamedTuple):
+    """A conversation that has been rendered and encoded."""
+
     text: str
     token_ids: list[int]
-    start: Start
     cache_salt: str | None
+    start: Start  # of the reply
 
 
 class PromptReader:
+    """Makes requests of prompts and conversations. Any thread may call it."""
+
     def __init__(
-        self, tokenizer: Tokenizer | None, generation: Config, vocab_size: int, max_model_len: int, seed: int | None
+        self, text: ModelText | None, generation: Config, *, vocab_size: int, max_model_len: int, seed: int | None
     ) -> None:
-        self._tokenizer, self._generation = tokenizer, generation
-        self.vocab_size, self.max_model_len = vocab_size, max_model_len
-        self._random, self._ids = random.Random(seed), itertools.count()
-        listed = generation.values.get("eos_token_id")
-        ends = list(listed) if isinstance(listed, list) else [listed]
-        if tokenizer:
-            named = set(tokenizer.convert_tokens_to_ids(_TURN_ENDS)) & set(tokenizer.all_special_ids)
-            ends += [tokenizer.eos_token_id, *named]
-        self._eos_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < vocab_size)
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self._text = text
+        self._generation = generation  # the checkpoint's settings for generation
+        self._seeds = random.Random(seed)  # for requests that have none
+        self._request_ids = itertools.count()
+        self._eos_tokens = _eos_tokens(text, generation, vocab_size)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+    def text(self) -> ModelText:
+        """The model's tokenizer and templates. Raises `BraidError` if it has none."""
+        if self._text is None:
             raise BraidError("this model has no tokenizer.json; pass tokenizer=, or give prompt_token_ids")
-        return self._tokenizer
+        return self._text
 
     def default_params(self) -> SamplingParams:
+        """Returns the sampling parameters that the checkpoint recommends."""
         values = self._generation.values
         return SamplingParams(**{name: values[name] for name in _PUBLISHED_DEFAULTS if name in self._generation})
 
-    def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> ChatPrompt:
-        rendered = self.tokenizer._render(messages, **template_options)
-        self._refuse_huge(text := rendered.text)
-        return ChatPrompt(text, self.tokenizer._encode_chat(rendered), rendered.start, cache_salt)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns the token ids of a plain prompt."""
+        self._refuse_huge(check.text("the prompt", text))
+        return self.text.codec.encode(text, add_special_tokens=add_special_tokens)
+
+    def chat_prompt(self, messages: Any, options: Mapping[str, Any], *, model_reasons: bool = False) -> ChatPrompt:
+        """Renders and encodes a conversation. The options are the fields of `ChatOptions`, and "cache_salt"."""
+        renderer = self.text.renderer
+        chat_options = dict(options)
+        cache_salt = chat_options.pop("cache_salt", None)
+        rendered = renderer.render(messages, ChatOptions(**chat_options), model_reasons=model_reasons)
+        text = rendered.text
+        self._refuse_huge(text)
+        return ChatPrompt(text, renderer.encode(rendered), cache_salt, rendered.start)
 
     def request(
         self,
         prompt: Prompt | ChatPrompt,
         params: SamplingParams | None,
-        calls: ToolRule | None = None,
-        kept: Iterable[str] = (),
+        *,
+        tool_rule: ToolRule | None = None,
+        kept_markers: Iterable[str] = (),
     ) -> Request:
-        """The control tokens that are `kept` stay in the text, for a parser to find."""
-        if not isinstance(params, SamplingParams | None):
-            raise BraidError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
-        # A checked copy: the caller may have changed the fields, and may do so again.
-        params = self.default_params() if params is None else dataclasses.replace(params)
-        text, given_ids, start, salt = prompt if isinstance(prompt, ChatPrompt) else self._read(prompt)
-        given_ids = given_ids.tolist() if hasattr(given_ids, "tolist") else given_ids
-        if isinstance(given_ids, Sized) and len(given_ids) >= self.max_model_len:  # before each of them is looked at
-            raise ContextLengthError(str(len(given_ids)), self.max_model_len)
-        if not (token_ids := self.check_tokens("a prompt token id", given_ids)):
-            raise BraidError("the prompt is empty")
-        self.check_tokens("a logit_bias token id", params.logit_bias or ())
-        self.check_tokens("a stop token id", params.stop_token_ids or ())
-        for name in ("logprobs", "prompt_logprobs"):
-            check.integer(name, getattr(params, name) or 0, -1, self.vocab_size)
-        constraint = self._constraint(params, calls, start, token_ids) if params.structured_outputs or calls else None
-        shared: dict[str, Any] = {
-            "seed": self._random.getrandbits(64) if params.seed is None else params.seed,
-            "max_length": self.max_model_len,
-            "eos_tokens": self._eos_tokens,
-            "cache_salt": "" if salt is None else hashlib.sha256(check.text("cache_salt", salt).encode()).hexdigest(),
-        }
+        """Checks a prompt and its parameters, and returns the request that an engine can run.
+
+        The control tokens among `kept_markers` stay in the reply's text, for a parser to find.
+        """
+        params = self._own_params(params)
+        given = self._read(prompt)
+        token_ids = self._checked_prompt_tokens(given.token_ids)
+        self._check_against_vocabulary(params)
+        constraint = None
+        if params.structured_outputs or tool_rule:
+            constraint = self._constraint(params, tool_rule, given.start, token_ids)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        cache_salt = _hashed_salt(given.cache_salt)
         sequences = [
-            Sequence(token_ids, params, index=index, constraint=constraint and constraint.copy(), **shared)
+            Sequence(
+                token_ids,
+                params,
+                index=index,
+                seed=seed,
+                max_length=self.max_model_len,
+                eos_tokens=self._eos_tokens,
+                constraint=constraint.copy() if constraint else None,
+                cache_salt=cache_salt,
+            )
             for index in range(params.n)
         ]
-        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
-        skipped = (
-            set(tokenizer.all_special_ids) - set(tokenizer.convert_tokens_to_ids(kept))
-            if tokenizer and params.skip_special_tokens
-            else set()
-        )
-        return Request(str(next(self._ids)), text, sequences, tokenizer, skipped)
+        codec = self._codec_for_reply(params)
+        skipped: set[int] = set()
+        if codec is not None and params.skip_special_tokens:
+            skipped = _control_tokens_except(codec, kept_markers)
+        return Request(str(next(self._request_ids)), given.text, sequences, codec=codec, skipped=skipped)
 
-    @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        from braid.text.constraint import Vocabulary
+    def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
+        """Returns the tokens as a list of ids in the vocabulary. `name` is what an error calls one of them."""
+        if not isinstance(tokens, Iterable):
+            raise BraidError(f"token ids must be a list, not {type(tokens).__name__}")
+        vocab_size = self.vocab_size
+        checked = []
+        for token in tokens:
+            if type(token) is int and 0 <= token < vocab_size:  # the usual case, without the cost of a call
+                checked.append(token)
+            else:
+                checked.append(check.integer(name, token, 0, vocab_size - 1))
+        return checked
 
-        return Vocabulary(self.tokenizer, self.vocab_size, self._eos_tokens)
+    def _own_params(self, params: SamplingParams | None) -> SamplingParams:
+        """Returns a checked copy of the parameters: the caller may have changed their fields, and may do so again."""
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise BraidError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        return dataclasses.replace(params)
+
+    def _read(self, prompt: Prompt | ChatPrompt) -> _GivenPrompt:
+        """Takes a prompt of any form apart, and encodes its text unless it brings token ids."""
+        if isinstance(prompt, ChatPrompt):
+            return _GivenPrompt(prompt.text, prompt.token_ids, prompt.cache_salt, prompt.start)
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not _is_prompt_dict(fields):
+            raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
+        token_ids = fields["prompt_token_ids"] if "prompt_token_ids" in fields else self.encode(fields["prompt"])
+        return _GivenPrompt(fields.get("prompt"), token_ids, fields.get("cache_salt"))
+
+    def _checked_prompt_tokens(self, given: Any) -> list[int]:
+        """Returns a prompt's token ids as a list. Every prompt's length is checked here, before its tokens are."""
+        if isinstance(given, Iterable) and not isinstance(given, Sized):
+            given = list(itertools.islice(given, self.max_model_len))  # an iterator may never end
+        elif hasattr(given, "tolist"):
+            given = given.tolist()
+        if isinstance(given, Sized) and len(given) >= self.max_model_len:
+            raise ContextLengthError(str(len(given)), self.max_model_len)
+        token_ids = self.check_tokens("a prompt token id", given)
+        if not token_ids:
+            raise BraidError("the prompt is empty")
+        return token_ids
+
+    def _refuse_huge(self, text: str) -> None:
+        """Refuses a huge text whose beginning alone fills the context. Encoding all of it would take seconds."""
+        num_characters = max(_HUGE_TEXT_CHARACTERS, _HUGE_CHARACTERS_PER_TOKEN * self.max_model_len)
+        if len(text) <= num_characters:
+            return
+        beginning = self.text.codec.encode(text[:num_characters], add_special_tokens=True)
+        num_tokens = len(beginning) - _CUT_TOKENS
+        if num_tokens >= self.max_model_len:
+            raise ContextLengthError(f"more than {num_tokens}", self.max_model_len)
+
+    def _check_against_vocabulary(self, params: SamplingParams) -> None:
+        """Makes the checks that `SamplingParams` cannot, since it does not know the model."""
+        self.check_tokens("a logit_bias token id", params.logit_bias or ())
+        self.check_tokens("a stop token id", params.stop_token_ids or ())
+        check.integer("logprobs", params.logprobs or 0, _WHOLE_VOCABULARY, self.vocab_size)
+        check.integer("prompt_logprobs", params.prompt_logprobs or 0, _WHOLE_VOCABULARY, self.vocab_size)
+
+    def _codec_for_reply(self, params: SamplingParams) -> Codec | None:
+        """Returns what decodes the reply, or None if it is to have no text. Stop strings cannot do without text."""
+        if params.stop or (params.detokenize and self._text is not None):
+            return self.text.codec
+        return None
 
     def _constraint(
-        self, params: SamplingParams, calls: ToolRule | None, start: Start | None, token_ids: list[int]
+        self, params: SamplingParams, tool_rule: ToolRule | None, start: Start | None, token_ids: list[int]
     ) -> "GrammarConstraint":
         from braid.text.constraint import GrammarConstraint  # few requests need llguidance
 
-        grammar = Grammar(params.structured_outputs, calls, self.tokenizer._special)
-        return GrammarConstraint(
-            self._vocabulary, grammar, start or Dialect().start_after(self.tokenizer.decode(token_ids[-16:]))
-        )
+        codec = self.text.codec
+        grammar = Grammar(params.structured_outputs, tool_rule, codec.control_tokens)
+        if start is None:  # a plain prompt, which no template has seen
+            start = Dialect().start_after(codec.decode(token_ids[-_START_TOKENS:]))
+        return GrammarConstraint(self._grammar_vocabulary, grammar, start)
 
-    def _read(self, prompt: Prompt) -> tuple[str | None, Any, None, Any]:
-        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(given, Mapping) or not set() < given.keys() - {"cache_salt"} <= {
-            "prompt",
-            "prompt_token_ids",
-        }:
-            raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
-        ids = given["prompt_token_ids"] if "prompt_token_ids" in given else self.encode(given["prompt"])
-        ids = (
-            list(itertools.islice(ids, self.max_model_len))
-            if isinstance(ids, Iterable) and not isinstance(ids, Sized)
-            else ids
-        )
-        return given.get("prompt"), ids, None, given.get("cache_salt")
+    @cached_property
+    def _grammar_vocabulary(self) -> "Vocabulary":
+        from braid.text.constraint import Vocabulary
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self._refuse_huge(check.text("the prompt", text))
-        return self.tokenizer.encode(text, add_special_tokens)
+        return Vocabulary(self.text.codec, self.vocab_size, self._eos_tokens)
 
-    def _refuse_huge(self, text: str) -> None:
-        """Encoding takes seconds for a few million characters, so their beginning is tried first."""
-        size = max(_HUGE_TEXT, 8 * self.max_model_len)
-        if len(text) > size and (count := len(self.tokenizer.encode(text[:size])) - 2) >= self.max_model_len:
-            raise ContextLengthError(f"more than {count}", self.max_model_len)
 
-    def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
-        size = self.vocab_size
-        if not isinstance(tokens, Iterable):
-            raise BraidError(f"token ids must be a list, not {type(tokens).__name__}")
-        return [
-            token if type(token) is int and 0 <= token < size else check.integer(name, token, 0, size - 1)
-            for token in tokens
-        ]
+def _is_prompt_dict(fields: object) -> bool:
+    if not isinstance(fields, Mapping):
+        return False
+    keys = set(fields.keys())
+    has_content = not keys.isdisjoint(_CONTENT_KEYS)
+    return has_content and keys.issubset(_CONTENT_KEYS | _OPTIONAL_KEYS)
+
+
+def _hashed_salt(salt: Any) -> str:
+    """Returns the salt in a form of fixed length, or "" for none."""
+    if salt is None:
+        return ""
+    return hashlib.sha256(check.text("cache_salt", salt).encode()).hexdigest()
+
+
+def _control_tokens_except(codec: Codec, spellings: Iterable[str]) -> set[int]:
+    kept = set(spellings)
+    return {token for spelling, token in codec.control_tokens.items() if spelling not in kept}
+
+
+def _eos_tokens(text: ModelText | None, generation: Config, vocab_size: int) -> frozenset[int]:
+    """Returns the tokens that end a turn: those that the checkpoint names, and the well-known ones that it has."""
+    listed = generation.values.get("eos_token_id")
+    candidates = list(listed) if isinstance(listed, list) else [listed]
+    if text is not None:
+        candidates.append(text.tokenizer.eos_token_id)
+        candidates += [text.codec.control_tokens.get(spelling) for spelling in _TURN_ENDS]
+    return frozenset(token for token in candidates if isinstance(token, int) and 0 <= token < vocab_size)

@@ -1,4 +1,9 @@
-"""One prompt and its choices, from sequences of ids to `RequestOutput`."""
+"""Turns the sequences of one prompt into `RequestOutput`s.
+
+A reply ends in one of two places. The engine, which sees only ids, ends a sequence at a stop token or at its length,
+on an abort, or on an error. A stop string can be seen only here, in the text. `Choice.read` weighs the two, and
+`Choice.finish_reason` is the only one that callers see.
+"""
 
 from collections.abc import Mapping, Set
 
@@ -6,80 +11,119 @@ from braid.config.outputs import CompletionOutput, Logprob, RequestOutput
 from braid.engine import Sequence
 from braid.errors import BraidError
 from braid.frontend.logprobs import Spell, describe
-from braid.text import Detokenizer, Tokenizer
+from braid.text import Detokenizer
+from braid.text.codec import Codec
 
 
 class Choice:
     """Follows one sequence. Tokens are *read* into text after each step, and *reported* when the caller asks."""
 
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer | None, skipped: Set[int]) -> None:
-        self.index, self.sequence = index, sequence
-        params = sequence.params
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer,
-            sequence.token_ids,
-            skipped,
-            params.stop or (),
-            params.include_stop_str_in_output,
-        )
-        self._num_read = self._num_reported = 0
-        self._pieces: list[str] = []
-        self._cumulative_logprob = 0.0
+    def __init__(self, index: int, sequence: Sequence, codec: Codec | None, skipped: Set[int]) -> None:
+        self.index = index
+        self.sequence = sequence
         self.finish_reason: str | None = None
+        self._stop_reason: int | str | None = None  # the stop token or stop string, if the caller gave it
+        self._detokenizer: Detokenizer | None = None
+        if codec is not None:
+            self._detokenizer = Detokenizer(
+                codec,
+                sequence.token_ids,
+                skipped=skipped,
+                stops=sequence.params.stop or (),
+                include_stop=sequence.params.include_stop_str_in_output,
+            )
+        self._num_read = 0  # of the generated tokens
+        self._num_reported = 0
         self._has_reported_end = False
-        self._stop_reason: int | str | None = None
+        self._unreported_text: list[str] = []
+        self._cumulative_logprob = 0.0
 
     @property
     def has_news(self) -> bool:
-        return self._num_reported < self._num_read or bool(self.finish_reason and not self._has_reported_end)
+        """Whether a token or the end has been read but not reported."""
+        if self._num_reported < self._num_read:
+            return True
+        return self.finish_reason is not None and not self._has_reported_end
 
     def read(self) -> None:
-        """A stop string ends the choice at its token, whatever the sequence has after it."""
-        sequence, detokenizer = self.sequence, self._detokenizer
-        while self._num_read < sequence.num_generated:
-            token = sequence.token_ids[sequence.num_prompt_tokens + self._num_read]
-            self._num_read += 1
-            is_stop_token = sequence.finish_reason == "stop" and self._num_read == sequence.num_generated
-            if detokenizer and (not is_stop_token or sequence.params.include_stop_str_in_output):
-                self._pieces.append(detokenizer.push(token, may_stop=self._num_read > sequence.params.min_tokens))
-                if detokenizer.stopped_by:
-                    self.finish_reason, self._stop_reason = "stop", detokenizer.stopped_by
-                    return
-        self.finish_reason, self._stop_reason = sequence.finish_reason, sequence.stop_reason
-        if self.finish_reason and detokenizer:
-            self._pieces.append(detokenizer.flush())
+        """Reads the sequence's new tokens, and decides whether the choice has ended, and why.
+
+        A stop string comes first: it ends the choice at its token, whatever the sequence has after that.
+        """
+        sequence = self.sequence
+        stop_string = self._read_tokens()
+        if stop_string is not None:
+            self._end("stop", stop_string)
+        elif sequence.finish_reason is not None:
+            self._end(sequence.finish_reason, sequence.stop_reason)
 
     def report(self, spell: Spell) -> CompletionOutput:
-        sequence, start, stop = self.sequence, self._num_reported, self._num_read
-        token_ids = sequence.token_ids[sequence.num_prompt_tokens + start : sequence.num_prompt_tokens + stop]
-        text, self._pieces, self._num_reported = "".join(self._pieces), [], stop
-        logprobs, self._has_reported_end = None, bool(self.finish_reason)
+        """Returns what has been read since the last report."""
+        sequence = self.sequence
+        start = self._num_reported
+        end = self._num_read
+        token_ids = sequence.token_ids[sequence.num_prompt_tokens + start : sequence.num_prompt_tokens + end]
+        text = "".join(self._unreported_text)
+        self._unreported_text = []
+        self._num_reported = end
+        self._has_reported_end = self.finish_reason is not None
+
+        entries = None
         if sequence.params.logprobs is not None:
-            logprobs = []
-            for token, each in zip(token_ids, sequence.logprobs[start:stop], strict=True):
-                logprobs.append(describe(token, each, spell))
-                self._cumulative_logprob += each.logprob
+            entries = []
+            for token, logprobs in zip(token_ids, sequence.logprobs[start:end], strict=True):
+                entries.append(describe(token, logprobs, spell))
+                self._cumulative_logprob += logprobs.logprob
         return CompletionOutput(
             index=self.index,
             text=text,
             token_ids=token_ids,
-            logprobs=logprobs,
-            cumulative_logprob=None if logprobs is None else self._cumulative_logprob,
+            logprobs=entries,
+            cumulative_logprob=None if entries is None else self._cumulative_logprob,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
 
+    def _read_tokens(self) -> str | None:
+        """Turns new tokens into text. If one completes a stop string, reads no further and returns that string."""
+        sequence = self.sequence
+        detokenizer = self._detokenizer
+        if detokenizer is None:
+            self._num_read = sequence.num_generated
+            return None
+        params = sequence.params
+        num_generated = sequence.num_generated
+        while self._num_read < num_generated and not detokenizer.stopped_by:
+            token = sequence.token_ids[sequence.num_prompt_tokens + self._num_read]
+            self._num_read += 1
+            is_stop_token = sequence.finish_reason == "stop" and self._num_read == num_generated
+            if not is_stop_token or params.include_stop_str_in_output:
+                self._unreported_text.append(detokenizer.push(token, may_stop=self._num_read > params.min_tokens))
+        return detokenizer.stopped_by
+
+    def _end(self, finish_reason: str, stop_reason: int | str | None) -> None:
+        if self.finish_reason is not None:  # after an interrupted step, a choice may be read again
+            return
+        if self._detokenizer is not None:
+            self._unreported_text.append(self._detokenizer.flush())
+        self._stop_reason = stop_reason
+        self.finish_reason = finish_reason
+
 
 class Request:
+    """One prompt and its `n` choices."""
+
     def __init__(
-        self, id: str, prompt: str | None, sequences: list[Sequence], tokenizer: Tokenizer | None, skipped: Set[int]
+        self, id: str, prompt: str | None, sequences: list[Sequence], *, codec: Codec | None, skipped: Set[int]
     ) -> None:
-        """The text leaves out the `skipped` tokens."""
-        self.id, self._prompt, self._first = id, prompt, sequences[0]
-        self._prompt_token_ids = list(self._first.token_ids)
-        self._spell: Spell = tokenizer.decode if tokenizer else lambda _: None
+        """Without a `codec` the results have no text. With one, the text leaves out the `skipped` tokens."""
+        self.id = id
+        self.prompt_token_ids = list(sequences[0].token_ids)
+        self.choices = [Choice(index, sequence, codec, skipped) for index, sequence in enumerate(sequences)]
+        self._prompt = prompt
+        self._first_sequence = sequences[0]  # the one that scores the prompt
+        self._spell: Spell = _no_spelling if codec is None else codec.decode_token
         self._has_reported = False
-        self.choices = [Choice(index, sequence, tokenizer, skipped) for index, sequence in enumerate(sequences)]
 
     @property
     def finished(self) -> bool:
@@ -87,29 +131,42 @@ class Request:
 
     @property
     def has_news(self) -> bool:
-        """The first report waits for the first choice, which scores the prompt."""
-        choices = self.choices if self._has_reported else self.choices[:1]
-        return any(choice.has_news for choice in choices)
+        """Whether there is anything to report. The first report waits for the first choice, which scores the prompt."""
+        if not self._has_reported:
+            return self.choices[0].has_news
+        return any(choice.has_news for choice in self.choices)
 
     def report(self) -> RequestOutput:
-        """What is new since the last report."""
-        for sequence in (choice.sequence for choice in self.choices if choice.finish_reason == "error"):
-            cause = sequence.constraint and sequence.constraint.error()
-            cause = cause or "the logits are not finite (damaged weights?), or all are ruled out"
-            raise BraidError(f"no token could be chosen: {cause}")
-        prompt_logprobs: list[Mapping[int, Logprob] | None] | None = None
-        if self._first.params.prompt_logprobs is not None and not self._has_reported:
-            scored = zip(
-                self._prompt_token_ids[1:], self._first.prompt_logprobs, strict=False
-            )  # an abort cuts it short
-            prompt_logprobs = [None, *(describe(token, each, self._spell) for token, each in scored)]
+        """Returns what is new since the last report. Raises `BraidError` if any choice has failed."""
+        for choice in self.choices:
+            if choice.finish_reason == "error":
+                raise BraidError(f"no token could be chosen: {_cause_of_error(choice.sequence)}")
+        prompt_logprobs = None if self._has_reported else self._prompt_logprobs()
         self._has_reported = True
         return RequestOutput(
             request_id=self.id,
             prompt=self._prompt,
-            prompt_token_ids=self._prompt_token_ids,
+            prompt_token_ids=self.prompt_token_ids,
             prompt_logprobs=prompt_logprobs,
             outputs=[choice.report(self._spell) for choice in self.choices if choice.has_news],
             finished=self.finished,
-            num_cached_tokens=self._first.num_cached_tokens or 0,
+            num_cached_tokens=self._first_sequence.num_cached_tokens or 0,
         )
+
+    def _prompt_logprobs(self) -> list[Mapping[int, Logprob] | None] | None:
+        """Returns the entries of each prompt token, if they were asked for. The first token has none."""
+        sequence = self._first_sequence
+        if sequence.params.prompt_logprobs is None:
+            return None
+        scored = zip(self.prompt_token_ids[1:], sequence.prompt_logprobs, strict=False)  # an abort cuts them short
+        return [None, *(describe(token, logprobs, self._spell) for token, logprobs in scored)]
+
+
+def _no_spelling(token: int) -> None:
+    return None
+
+
+def _cause_of_error(sequence: Sequence) -> str:
+    if sequence.constraint and (cause := sequence.constraint.error()):
+        return cause
+    return "the logits are not finite (damaged weights?), or all are ruled out"

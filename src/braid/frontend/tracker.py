@@ -1,49 +1,53 @@
-"""An engine with the requests that are in it. For one thread at a time."""
+"""Keeps track of which request each of the engine's sequences belongs to."""
 
 from braid.config.outputs import Metric
-from braid.engine import Engine, Sequence
+from braid.engine import EngineLike, Sequence
 from braid.frontend.request import Choice, Request
-from braid.runtime.ranks.replicas import Replicas
 
 
-class Ledger:
-    def __init__(self, engine: Engine | Replicas) -> None:
+class RequestTracker:
+    """An engine with the requests that are in it. Only one thread at a time may use it."""
+
+    def __init__(self, engine: EngineLike) -> None:
         self.engine = engine
-        self._choices: dict[Sequence, tuple[Request, Choice]] = {}  # the unfinished ones, oldest first
+        self._unfinished: dict[Sequence, tuple[Request, Choice]] = {}  # oldest first
 
     def add(self, request: Request) -> None:
         for choice in request.choices:
-            self._choices[choice.sequence] = request, choice
+            self._unfinished[choice.sequence] = (request, choice)
             self.engine.add(choice.sequence)
 
     def abort(self, request: Request) -> None:
-        for choice in request.choices:
-            self.engine.finish(choice.sequence, "abort")
-        self._read([choice.sequence for choice in request.choices if choice.sequence in self._choices])
+        """Ends the request's unfinished choices with the finish reason "abort"."""
+        sequences = [choice.sequence for choice in request.choices]
+        for sequence in sequences:
+            self.engine.finish(sequence, "abort")
+        self._read([sequence for sequence in sequences if sequence in self._unfinished])
 
     def step(self) -> list[Request]:
-        """Returns the requests that may have news."""
+        """Runs one step of the engine, and returns the requests that may have news."""
         try:
             return self._read(self.engine.step())
         except BaseException:
-            # Ctrl-C can land between any two lines of bookkeeping, so trust only the tokens.
-            self._read(self.engine.restart(list(self._choices)))
+            # Ctrl-C can land between any two lines of bookkeeping, so the engine starts again from the tokens alone.
+            self._read(self.engine.restart(list(self._unfinished)))
             raise
 
+    def metrics(self) -> list[Metric]:
+        metrics = [Metric(f"braid:{name}", value) for name, value in self.engine.metrics().items()]
+        for position, count in enumerate(self.engine.accepted_by_position):
+            metrics.append(Metric("braid:spec_decode_num_accepted_tokens_per_pos", count, {"position": str(position)}))
+        return metrics
+
     def _read(self, sequences: list[Sequence]) -> list[Request]:
-        requests: dict[Request, None] = {}
+        """Has the choices of these sequences read their new tokens, and returns their requests, each once."""
+        requests: dict[Request, None] = {}  # an ordered set
         for sequence in sequences:
-            request, choice = self._choices[sequence]
+            request, choice = self._unfinished[sequence]
             requests[request] = None
             choice.read()
             if choice.finish_reason:
+                # The choice has the last word. After a stop string, this is how the engine learns of the end.
                 self.engine.finish(sequence, choice.finish_reason)
-                del self._choices[sequence]
+                del self._unfinished[sequence]
         return list(requests)
-
-    def metrics(self) -> list[Metric]:
-        by_position = [
-            Metric("braid:spec_decode_num_accepted_tokens_per_pos", count, {"position": str(position)})
-            for position, count in enumerate(self.engine.accepted_by_position)
-        ]
-        return [Metric(f"braid:{name}", value) for name, value in self.engine.metrics().items()] + by_position

@@ -1,7 +1,7 @@
 """Errors in the forms that OpenAI's and Anthropic's clients read."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from braid.errors import BraidError, ContextLengthError, EngineError
 
 logger = logging.getLogger("braid")
 
-_TYPES = {
+_TYPE_OF_STATUS = {
     401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
@@ -24,22 +24,37 @@ _TYPES = {
 
 @dataclass
 class ApiError(Exception):
+    """An error with all that its HTTP response needs."""
+
     status: int
     message: str
-    param: str | None = None
+    param: str | None = None  # the field at fault
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def unavailable(cls, message: str) -> "ApiError":
+        """Returns an error that invites the client to try again."""
         return cls(503, message, headers={"Retry-After": "1"})
 
     @classmethod
+    def invalid_body(cls, problems: Sequence[Mapping[str, Any]]) -> "ApiError":
+        """Returns the error for pydantic's problems with a body.
+
+        A union has a problem for each of its members. The one that got furthest is likely what the client meant.
+        """
+        deepest = max(problems, key=lambda problem: len(problem["loc"]))
+        param = _field_path(deepest["loc"])
+        return cls(400, f"{param or 'the body'}: {deepest['msg']}", param=param or None)
+
+    @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Returns the error to answer an exception with. An unexpected one is logged, and the client learns nothing."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestValidationError):
-            return _invalid(max(error.errors(), key=lambda each: len(each["loc"])))  # the choice that got furthest
+            # FastAPI begins each location with "body".
+            return cls.invalid_body([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, headers=error.headers or {})
         if isinstance(error, ContextLengthError):
@@ -52,7 +67,8 @@ class ApiError(Exception):
         return cls(500, "internal error; the server's log has the cause")
 
     def body(self, path: str) -> dict[str, Any]:
-        error = {"type": _TYPES.get(self.status, "invalid_request_error"), "message": self.message}
+        """Returns the error as JSON: in Anthropic's form for Anthropic's paths, and otherwise in OpenAI's."""
+        error = {"type": _TYPE_OF_STATUS.get(self.status, "invalid_request_error"), "message": self.message}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": error}
         return {"error": error | {"param": self.param, "code": self.code}}
@@ -61,12 +77,17 @@ class ApiError(Exception):
         return JSONResponse(self.body(path), self.status, self.headers)
 
 
-def _invalid(problem: Mapping[str, Any]) -> ApiError:
-    """The location also names the members of unions, which are types and not fields."""
-    steps = [
-        step
-        for step in problem["loc"][1:]
-        if isinstance(step, int) or (step.isidentifier() and step.islower() and step not in ("str", "int", "bool"))
-    ]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-    return ApiError(400, f"{param or 'the body'}: {problem['msg']}", param or None)
+def _field_path(location: Sequence[int | str]) -> str:
+    """Writes pydantic's location as, for example, `messages[0].content`."""
+    path = ""
+    for step in location:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif _is_field_name(step):
+            path += f".{step}"
+    return path.lstrip(".")
+
+
+def _is_field_name(step: str) -> bool:
+    """Tells a field from the member of a union, which a location names by its type."""
+    return step.isidentifier() and step.islower() and step not in ("str", "int", "bool")

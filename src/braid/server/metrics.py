@@ -34,33 +34,43 @@ _HISTOGRAMS = {
     "inter_token_latency_seconds": "Between two steps that give a request tokens.",
     "e2e_request_latency_seconds": "From a request's arrival to its last token.",
 }
-_BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+_BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]  # from 1 ms to 5,000 s
 
 
 class Metrics(Collector):
-    def __init__(self, read: Callable[[], list[Metric]], model_name: str, prefix: str) -> None:
-        self._read, self._model_name, self._prefix, self._registry = read, model_name, prefix, CollectorRegistry()
+    """Collects the engine's gauges and counters when it is scraped, and keeps the server's own histograms."""
+
+    def __init__(self, read_engine_metrics: Callable[[], list[Metric]], model_name: str, prefix: str) -> None:
+        self._read_engine_metrics = read_engine_metrics
+        self._model_name = model_name
+        self._prefix = prefix
+        self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._histograms = {
-            name: Histogram(
-                f"{prefix}:{name}", meaning, ["model_name"], registry=self._registry, buckets=_BUCKETS
-            ).labels(model_name)
-            for name, meaning in _HISTOGRAMS.items()
-        }
+        self._histograms: dict[str, Histogram] = {}
+        for name, meaning in _HISTOGRAMS.items():
+            histogram = Histogram(
+                f"{prefix}:{name}", meaning, ["model_name"], registry=self._registry, buckets=_BUCKET_SECONDS
+            )
+            self._histograms[name] = histogram.labels(model_name)
 
     def observe(self, name: str, seconds: float) -> None:
+        """Adds a duration to the histogram of this name."""
         self._histograms[name].observe(seconds)
 
     def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
-        metrics = self._read()
+        """Yields a family for each gauge and counter that the engine reports. The registry calls it."""
+        metrics = self._read_engine_metrics()
         for name, meaning in (_GAUGES | _COUNTERS).items():
-            if own := [metric for metric in metrics if metric.name == f"braid:{name}"]:
-                kind = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
-                family = kind(f"{self._prefix}:{name}", meaning, labels=["model_name", *own[0].labels])
-                for metric in own:
-                    family.add_metric([self._model_name, *metric.labels.values()], metric.value)
-                yield family
+            samples = [metric for metric in metrics if metric.name == f"braid:{name}"]
+            if not samples:
+                continue
+            family_type = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
+            family = family_type(f"{self._prefix}:{name}", meaning, labels=["model_name", *samples[0].labels])
+            for sample in samples:
+                family.add_metric([self._model_name, *sample.labels.values()], sample.value)
+            yield family
 
     def text(self) -> bytes:
+        """Returns all metrics in Prometheus's text format."""
         return generate_latest(self._registry)

@@ -11,37 +11,57 @@ from braid.checkpoint.config import read_config
 from braid.checkpoint.files import read_text
 from braid.checkpoint.gguf.reader import read_metadata
 from braid.errors import BraidError
+from braid.text.chat import ChatRenderer
+from braid.text.codec import Codec
 from braid.text.gguf_vocabulary import build_tokenizer
 from braid.text.tokenizer import Tokenizer
 
+_GGUF_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
-def load_tokenizer(path: Path, metadata: Config | None = None, chat_template: str | None = None) -> Tokenizer | None:
-    """None if the checkpoint has none. `metadata` saves reading a GGUF header again."""
+
+class ModelText:
+    """All that a model has for text. Braid works with `codec` and `renderer`, and hands `tokenizer` to users."""
+
+    def __init__(
+        self, inner: tokenizers.Tokenizer, named_tokens: Mapping[str, str], templates: Mapping[str, str]
+    ) -> None:
+        self.codec = Codec(inner)
+        # As in transformers, a user may give a model that has no template one by assigning `chat_template`.
+        self.renderer = ChatRenderer(self.codec, named_tokens, templates, lambda: self.tokenizer.chat_template)
+        self.tokenizer: Tokenizer = Tokenizer(self.codec, self.renderer, named_tokens, templates.get("default"))
+
+
+def load_text(path: Path, metadata: Config | None = None, chat_template: str | None = None) -> ModelText | None:
+    """Loads a checkpoint's tokenizer and templates, or returns None if it has no tokenizer.
+
+    `metadata` saves reading a GGUF header again. `chat_template`, a template or its path, replaces the checkpoint's.
+    """
     if path.is_dir():
         if not os.path.lexists(path / "tokenizer.json"):
             return None
-        settings = read_config(path / "tokenizer_config.json", optional=True)
-        settings = settings.with_defaults(**read_config(path / "special_tokens_map.json", optional=True).values)
-        inner, named, templates = (
-            _read_json(path / "tokenizer.json"),
-            _named_tokens(settings),
-            _templates(path, settings),
-        )
+        settings = _read_settings(path)
+        inner = _read_tokenizer(path / "tokenizer.json")
+        named_tokens = _named_tokens(settings)
+        templates = _folder_templates(path, settings)
     else:
         metadata = metadata or read_metadata(path)
         if metadata.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
             return None
-        inner, named = build_tokenizer(metadata)
-        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-        templates = {name: metadata.text(key) for name, key in keys.items() if key in metadata}
+        inner, named_tokens = build_tokenizer(metadata)
+        templates = {name: metadata.text(key) for name, key in _GGUF_TEMPLATE_KEYS.items() if key in metadata}
     if chat_template is not None:
-        if "{" not in chat_template or os.path.isfile(chat_template):
-            chat_template = read_text(Path(chat_template))
-        templates = {"default": chat_template}
-    return Tokenizer(inner, named, templates)
+        is_path = "{" not in chat_template or os.path.isfile(chat_template)
+        templates = {"default": read_text(Path(chat_template)) if is_path else chat_template}
+    return ModelText(inner, named_tokens, templates)
 
 
-def _read_json(path: Path) -> tokenizers.Tokenizer:
+def _read_settings(folder: Path) -> Config:
+    settings = read_config(folder / "tokenizer_config.json", optional=True)
+    special_tokens = read_config(folder / "special_tokens_map.json", optional=True)
+    return settings.with_defaults(**special_tokens.values)
+
+
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(text)
@@ -50,20 +70,24 @@ def _read_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def _named_tokens(settings: Config) -> dict[str, str]:
-    spelled = {
-        key: value.get("content") if isinstance(value, Mapping) else value
-        for key, value in settings.values.items()
-        if key.endswith("_token")
-    }
-    return {key: value for key, value in spelled.items() if isinstance(value, str)}
+    """Returns the spellings of bos_token and the like. Each is given as a string, or as an object with a content."""
+    named_tokens = {}
+    for key, value in settings.values.items():
+        spelling = value.get("content") if isinstance(value, Mapping) else value
+        if key.endswith("_token") and isinstance(spelling, str):
+            named_tokens[key] = spelling
+    return named_tokens
 
 
-def _templates(folder: Path, settings: Config) -> dict[str, str]:
+def _folder_templates(folder: Path, settings: Config) -> dict[str, str]:
+    """Returns a folder's chat templates by name, from the first of three files that has any."""
     if os.path.lexists(folder / "chat_template.jinja"):
         return {"default": read_text(folder / "chat_template.jinja")}
     if "chat_template" not in settings:
         settings = read_config(folder / "chat_template.json", optional=True)
-    if isinstance(settings.values.get("chat_template"), list):
+    if "chat_template" not in settings:
+        return {}
+    if isinstance(settings.values["chat_template"], list):
         entries = (Config(entry, settings.source) for entry in settings.items("chat_template", dict))
         return {entry.text("name"): entry.text("template") for entry in entries}
-    return {"default": settings.text("chat_template")} if "chat_template" in settings else {}
+    return {"default": settings.text("chat_template")}

@@ -1,4 +1,4 @@
-"""Chat templates, in a sandbox, with the helpers that transformers gives them."""
+"""Runs chat templates in a sandbox, with the helpers that transformers gives them."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from braid.errors import BraidError
 
 
 class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks replies for training, and means nothing here."""
+    """Accepts the tag `{% generation %}`, which marks replies for training and means nothing here."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -26,8 +26,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's own `tojson` filter, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _strftime_now(layout: str) -> str:
+    return datetime.now().strftime(layout)
 
 
 @functools.lru_cache(maxsize=16)
@@ -36,11 +40,12 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _raise_exception, "strftime_now": lambda layout: datetime.now().strftime(layout)}
+    helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     return environment.from_string(source, helpers)
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    """Returns what the template writes, given these variables."""
     try:
         return _compile(source).render(variables)
     except Exception as error:  # a template is a program, and can fail in any way

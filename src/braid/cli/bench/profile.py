@@ -1,4 +1,4 @@
-"""Where a workload's time goes."""
+"""Measures where a workload's time goes, op by op."""
 
 import random
 import time
@@ -6,38 +6,43 @@ from typing import Any
 
 from braid.backends.native import NativeBackend
 from braid.cli.bench.workloads import Workload
+from braid.engine import Engine, EngineLike
 from braid.errors import BraidError
-from braid.frontend.llm import LLM
+from braid.frontend.blocking import BlockingDriver
+from braid.frontend.frontend import Frontend
 from braid.runtime.worker import Worker
 
+_OUTSIDE_OPS = "sampling and Python"
 
-def profile(llm: LLM, work: Workload, vocab_size: int, rng: random.Random) -> list[dict[str, Any]]:
-    """One row for each kind of op, from the dearest. A decode's prompts are left out."""
-    requests = [llm._reader.request(*each) for each in work.requests(vocab_size, rng)]
-    with llm._dispatcher.running(requests), llm._dispatcher.ledger() as ledger:
-        worker = getattr(ledger.engine, "executor", None)
-        if not isinstance(worker, Worker) or not isinstance(backend := worker.backend, NativeBackend):
-            raise BraidError("--profile needs the native backend, on one rank")
-        while work.decode and not all(request.has_news for request in requests):
-            ledger.step()
-        backend.take_profile()
+
+def profile(frontend: Frontend[BlockingDriver], work: Workload, rng: random.Random) -> list[dict[str, Any]]:
+    """Runs the work, and returns a row for each kind of op, the slowest first. A decode's prompts are left out."""
+    reader = frontend.reader
+    requests = [reader.request(prompt, params) for prompt, params in work.jobs(reader.vocab_size, rng)]
+    with frontend.driver.running(requests), frontend.driver.between_steps() as tracker:
+        backend = _native_backend(tracker.engine)
+        if work.decode:
+            while not all(request.has_news for request in requests):
+                tracker.step()
+        backend.take_profile()  # discards what came before
         began = time.perf_counter()
         while not all(request.finished for request in requests):
-            ledger.step()
-        whole, totals = time.perf_counter() - began, backend.take_profile()
-    totals["sampling and Python"][0] = whole - sum(each[0] for each in totals.values())
-    return [
-        {"op": name, "seconds": seconds, "share": seconds / whole, "bytes": size, "operations": operations}
-        for name, (seconds, size, operations) in sorted(totals.items(), key=lambda item: -item[1][0])
+            tracker.step()
+        total_seconds = time.perf_counter() - began
+        totals = {op: figures.tolist() for op, figures in backend.take_profile().items()}
+
+    op_seconds = sum(seconds for seconds, _, _ in totals.values())
+    totals[_OUTSIDE_OPS] = [total_seconds - op_seconds, 0.0, 0.0]
+    rows: list[dict[str, Any]] = [
+        {"op": op, "seconds": seconds, "share": seconds / total_seconds, "bytes": num_bytes, "operations": operations}
+        for op, (seconds, num_bytes, operations) in totals.items()
     ]
+    return sorted(rows, key=lambda row: row["seconds"], reverse=True)
 
 
-def profile_rows(ops: list[dict[str, Any]]) -> list[list[str]]:
-    def rate(op: dict[str, Any], key: str) -> str:
-        return f"{op[key] / op['seconds'] / 1e9:.1f}" if op[key] else ""
-
-    cells = [
-        [op["op"], f"{1000 * op['seconds']:.1f}", f"{op['share']:.1%}", rate(op, "bytes"), rate(op, "operations")]
-        for op in ops
-    ]
-    return [["op", "ms", "share", "GB/s", "GOP/s"], *cells]
+def _native_backend(engine: EngineLike) -> NativeBackend:
+    if isinstance(engine, Engine) and isinstance(engine.executor, Worker):
+        backend = engine.executor.backend
+        if isinstance(backend, NativeBackend):
+            return backend
+    raise BraidError("--profile needs the native backend, on one rank")

@@ -12,7 +12,7 @@ from braid.backends.native.kernels import load_kernels
 from braid.backends.traffic import bytes_read
 from braid.checkpoint import locate
 from braid.cli.bench.profile import profile
-from braid.cli.bench.rivals import Peer, Rivals
+from braid.cli.bench.rivals import Rival, Rivals
 from braid.cli.bench.table import table
 from braid.cli.bench.workloads import Speeds, Workload, draft_at_random
 from braid.cli.flags import add_engine_flags, engine_options
@@ -20,7 +20,8 @@ from braid.config.options import Options
 from braid.core import system
 from braid.core import validation as check
 from braid.errors import BraidError
-from braid.frontend.llm import LLM
+from braid.frontend.blocking import BlockingDriver
+from braid.frontend.frontend import Frontend
 from braid.models import build_model, open_checkpoint
 from braid.ops.sharding import RankLayout
 
@@ -53,115 +54,156 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
-def _workloads(parsed: argparse.Namespace, context: int) -> list[Workload]:
-    """Default lengths shrink to fit a short context. Given ones never do."""
-    room = {
-        "prefill": context - 1,
-        "decode": context // 4,
-        "depth": context - context // 4 - 1,
-    }
-    sizes = {
-        name: [check.integer(f"--{name}", size, 1) for size in given if size]
-        if (given := getattr(parsed, name))
-        else [min(size, room.get(name, size)) for size in default if size]
-        for name, default in _DEFAULTS.items()
-    }
-    workloads = [Workload(prefill=size) for size in sizes["prefill"]] + [
-        Workload(decode=size) for size in sizes["decode"]
-    ]
-    for decode in sizes["decode"][:1]:
-        workloads += [Workload(decode=decode, depth=depth) for depth in sizes["depth"]]
-        workloads += [Workload(decode=decode, num_sequences=count) for count in sizes["sequences"] if count > 1]
-        workloads += [Workload(decode=decode, step_tokens=count) for count in sizes["verify"] if count > 1]
-    if not workloads:
-        raise BraidError("there is nothing to measure: --prefill and --decode are both 0")
-    for workload in workloads:
-        if workload.length > context:
-            raise BraidError(f"{workload} needs {workload.length} tokens, but the context has {context}")
-    return list(dict.fromkeys(workloads))
-
-
 def run(parsed: argparse.Namespace) -> None:
+    """Checks all flags against the checkpoint's headers, and only then loads the model and measures it."""
     check.integer("--rounds", parsed.rounds, 1)
-    peers = [Peer.parse(text) for text in parsed.peer]
+    programs = [Rival.parse(text) for text in parsed.peer]
     checkpoint = open_checkpoint(locate(parsed.model, parsed.revision), parsed.hf_overrides)
     checkpoint = checkpoint.quantized(Options(**engine_options(parsed)).quantization)
-    if peers and checkpoint.metadata is None:
+    if programs and checkpoint.metadata is None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")
     model = build_model(checkpoint, RankLayout())
     workloads = _workloads(parsed, parsed.max_model_len or model.context_length)
-    num_drafts = max(workload.step_tokens for workload in workloads) - 1
-    if num_drafts and "speculative_config" in engine_options(parsed):
-        raise BraidError("--verify makes its own drafts, so it cannot go with --speculative-config")
-    options: dict[str, Any] = {
-        "max_model_len": max(workload.length for workload in workloads),
-        "max_num_seqs": max(workload.num_sequences for workload in workloads),
-        "enable_prefix_caching": False,
-        "speculative_config": {"method": "ngram", "num_speculative_tokens": num_drafts},
-    } | engine_options(parsed)
+    options = _options(parsed, workloads)
     num_threads = options.get("num_threads") or system.usable_cores()
-    (instruction_set, kernels), rng = load_kernels(), random.Random(0)
+    instruction_set, kernels = load_kernels()
     _, device = choose_backend(parsed.backend or "auto", parsed.device or "auto", bool(parsed.cpu_moe))
-    on_cpu = not device.startswith("cuda")
-    bandwidths: list[float] = []
-    speeds: dict[Workload, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
-    counts = {workload: Counter[str]() for workload in workloads}
-    rivals = Rivals(peers, checkpoint.path, num_threads)
-    with LLM(checkpoint.path, **options) as llm:
+    rivals = Rivals(programs, checkpoint.path, num_threads)
 
-        def prepare(work: Workload) -> Workload:
-            if num_drafts:
-                draft_at_random(llm, work.step_tokens - 1, model.vocab_size, rng)
-            return work
-
-        Workload(prefill=workloads[0].num_prompt_tokens).measure(llm, model.vocab_size, rng)  # warms up
-        for number in range(parsed.rounds):
-            print(f"round {number + 1} of {parsed.rounds}", file=sys.stderr)
-            measured: dict[str, Speeds] = defaultdict(dict)  # by the peer's name; Braid has none
+    bandwidths = []
+    with Frontend(checkpoint.path, options, BlockingDriver) as frontend:
+        benchmark = _Benchmark(frontend, workloads, rivals)
+        benchmark.warm_up()
+        for number in range(1, parsed.rounds + 1):
+            print(f"round {number} of {parsed.rounds}", file=sys.stderr)
             bandwidths.append(kernels.measure_read_bandwidth(num_threads))
-            for work in sorted(workloads, key=lambda work: not work.decode):  # a prefill may come with a decode
-                if work not in measured[""]:
-                    counts[work].subtract(_metrics(llm))
-                    measured[""] |= prepare(work).measure(llm, model.vocab_size, rng)
-                    counts[work].update(_metrics(llm))
-                rivals.measure(work, measured)
-                for name, figures in measured.items():
-                    if work in figures:
-                        speeds[work][name].append(figures[work])
-            rivals.check(measured)
-        profiles = {work: profile(llm, prepare(work), model.vocab_size, rng) for work in workloads if parsed.profile}
+            benchmark.run_round()
+        profiles = benchmark.profiles() if parsed.profile else {}
+
+    results = []
+    for work in workloads:
+        tokens_per_step = benchmark.tokens_per_step(work)
+        is_plain_decode = work.decode > 0 and work.num_sequences == 1 and tokens_per_step is None
+        bytes_per_token = None  # to set against the bandwidth of the CPU's memory
+        if is_plain_decode and not device.startswith("cuda"):
+            mean_context_length = work.num_prompt_tokens + work.decode // 2
+            bytes_per_token = bytes_read(model, mean_context_length)
+        results.append(
+            {
+                "work": str(work),
+                "tokens_per_second": benchmark.speeds[work],
+                "tokens_per_step": tokens_per_step,
+                "bytes_per_token": bytes_per_token,
+                "peers": rivals.speeds_at(work),
+                "profile": profiles.get(work),
+            }
+        )
     report = {
         "model": checkpoint.path.name,
         "instruction_set": instruction_set,
         "num_threads": num_threads,
         "failures": list(rivals.failures.values()),
         "read_bytes_per_second": bandwidths,
-        "results": [
-            {
-                "work": str(work),
-                "tokens_per_second": figures.pop(""),
-                "tokens_per_step": _tokens_per_step(counts[work]),
-                "bytes_per_token": bytes_read(model, work.num_prompt_tokens + work.decode // 2)
-                if on_cpu and work.decode and work.num_sequences == 1 and not counts[work]["spec_decode_num_drafts"]
-                else None,
-                "peers": {name: each for name, each in figures.items() if (name, work) not in rivals.failures},
-                "profile": profiles.get(work),
-            }
-            for work, figures in speeds.items()
-        ],
+        "results": results,
     }
-    print(
-        json.dumps(report, indent=1) if parsed.json else table(report, list(dict.fromkeys(peer.name for peer in peers)))
-    )
+    print(json.dumps(report, indent=1) if parsed.json else table(report, rivals.names))
 
 
-def _metrics(llm: LLM) -> dict[str, int]:
-    return {metric.name.removeprefix("braid:"): int(metric.value) for metric in llm.get_metrics()}
+class _Benchmark:
+    """Measures Braid and its rivals by turns, so that the machine's drift affects all alike."""
+
+    def __init__(self, frontend: Frontend[BlockingDriver], workloads: list[Workload], rivals: Rivals) -> None:
+        self._frontend = frontend
+        self._workloads = workloads
+        self._rivals = rivals
+        self._rng = random.Random(0)
+        self._has_drafts = any(work.step_tokens > 1 for work in workloads)
+        self._counts: dict[Workload, Counter[str]] = defaultdict(Counter)  # what each has added to the metrics
+        self.speeds: dict[Workload, list[float]] = defaultdict(list)  # Braid's, one for each round
+
+    def warm_up(self) -> None:
+        Workload(prefill=self._workloads[0].num_prompt_tokens).measure(self._frontend, self._rng)
+
+    def run_round(self) -> None:
+        """Measures each workload once. Decodes come first, since one at depth also measures a prefill."""
+        decodes = [work for work in self._workloads if work.decode]
+        prefills = [work for work in self._workloads if not work.decode]
+        measured: Speeds = {}
+        for work in decodes + prefills:
+            if work not in measured:
+                self._counts[work].subtract(self._metrics())
+                self._set_drafts(work)
+                measured |= work.measure(self._frontend, self._rng)
+                self._counts[work].update(self._metrics())
+            self.speeds[work].append(measured[work])
+            self._rivals.measure(work)
+        self._rivals.end_round()
+
+    def profiles(self) -> dict[Workload, list[dict[str, Any]]]:
+        profiles = {}
+        for work in self._workloads:
+            self._set_drafts(work)
+            profiles[work] = profile(self._frontend, work, self._rng)
+        return profiles
+
+    def tokens_per_step(self, work: Workload) -> float | None:
+        """Returns the mean number of tokens that a step of decoding gave a sequence, or None if nothing was drafted."""
+        counts = self._counts[work]
+        if not counts["spec_decode_num_drafts"]:
+            return None
+        num_decoded = counts["generation_tokens"] - counts["request_success"]  # a first token comes with the prompt
+        num_steps = num_decoded - counts["spec_decode_num_accepted_tokens"]
+        return num_decoded / num_steps
+
+    def _set_drafts(self, work: Workload) -> None:
+        if self._has_drafts:
+            draft_at_random(self._frontend, work.step_tokens - 1, self._rng)
+
+    def _metrics(self) -> dict[str, int]:
+        return {metric.name.removeprefix("braid:"): int(metric.value) for metric in self._frontend.metrics()}
 
 
-def _tokens_per_step(counts: Counter[str]) -> float | None:
-    """Of one sequence in decoding. None if nothing was drafted."""
-    if not counts["spec_decode_num_drafts"]:
-        return None
-    decoded = counts["generation_tokens"] - counts["request_success"]
-    return decoded / (decoded - counts["spec_decode_num_accepted_tokens"])
+def _sizes(parsed: argparse.Namespace, context_length: int) -> dict[str, list[int]]:
+    """Returns the numbers of each flag, without zeros. Default lengths shrink to fit a short context."""
+    decode_room = context_length // 4
+    room = {"prefill": context_length - 1, "decode": decode_room, "depth": context_length - decode_room - 1}
+    sizes = {}
+    for name, defaults in _DEFAULTS.items():
+        if given := getattr(parsed, name):
+            sizes[name] = [check.integer(f"--{name}", size, 1) for size in given if size]
+        else:
+            sizes[name] = [min(size, room.get(name, size)) for size in defaults if size]
+    return sizes
+
+
+def _workloads(parsed: argparse.Namespace, context_length: int) -> list[Workload]:
+    """Returns the work that the flags ask for, each once, in the order of the report."""
+    sizes = _sizes(parsed, context_length)
+    workloads = [Workload(prefill=size) for size in sizes["prefill"]]
+    workloads += [Workload(decode=size) for size in sizes["decode"]]
+    if sizes["decode"]:
+        decode = sizes["decode"][0]
+        workloads += [Workload(decode=decode, depth=depth) for depth in sizes["depth"]]
+        workloads += [Workload(decode=decode, num_sequences=count) for count in sizes["sequences"] if count > 1]
+        workloads += [Workload(decode=decode, step_tokens=count) for count in sizes["verify"] if count > 1]
+    if not workloads:
+        raise BraidError("there is nothing to measure: --prefill and --decode are both 0")
+    for work in workloads:
+        if work.length > context_length:
+            raise BraidError(f"{work} needs {work.length} tokens, but the context has {context_length}")
+    return list(dict.fromkeys(workloads))
+
+
+def _options(parsed: argparse.Namespace, workloads: list[Workload]) -> dict[str, Any]:
+    """Returns the engine's options: those of the flags, over defaults that just fit the work."""
+    given = engine_options(parsed)
+    num_drafts = max(work.step_tokens for work in workloads) - 1
+    if num_drafts and "speculative_config" in given:
+        raise BraidError("--verify makes its own drafts, so it cannot go with --speculative-config")
+    defaults = {
+        "max_model_len": max(work.length for work in workloads),
+        "max_num_seqs": max(work.num_sequences for work in workloads),
+        "enable_prefix_caching": False,
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": num_drafts},
+    }
+    return defaults | given

@@ -21,6 +21,9 @@ _WORDS = """the of and to in is that for it with as was on be by at this have fr
 we there can an your which their said if do will each about how up out them then she many some so these would other into
 has more her two like him see time could no make than first been its who now people my made over did down only way"""
 _TIMEOUT_SECONDS = 600
+_MAX_CLIENTS = 4096
+_MAX_ERROR_BYTES = 300  # of a response's body, in a message
+_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,105 +42,139 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass
 class _Timing:
+    """What became of one request. Its times are by `time.perf_counter`."""
+
     began: float
-    arrivals: list[float] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)  # of the events that had a choice
     usage: dict[str, int] = field(default_factory=dict)
     error: str = ""
 
+    @property
+    def num_output_tokens(self) -> int:
+        """The count that the server gave, or else one token for each event."""
+        return self.usage.get("completion_tokens", len(self.arrivals))
 
-class _Server:
+
+class _Client:
+    """Calls one server, with a connection of its own for each request."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
-        self._url, self._headers = url, {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._url = url
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
 
-    @contextmanager
-    def request(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
-        try:
-            parts = urlsplit(self._url)
-            if parts.scheme not in ("http", "https"):
-                raise BraidError("a URL begins with http:// or https://")
-            kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-            with closing(kind(parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
-                target = f"{parts.path.rstrip('/').removesuffix('/v1')}/v1/{path}"
-                connection.request("POST" if body else "GET", target, body and json.dumps(body), self._headers)
-                if (response := connection.getresponse()).status != 200:
-                    raise BraidError(f"status {response.status}: {response.read(300).decode(errors='replace')}")
-                yield response
-        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
-            raise BraidError(f"{self._url}: {error}") from None
+    def first_model(self) -> Any:
+        """Returns the name of the first model that the server lists."""
+        with self._request("GET", "models") as response:
+            return json.load(response)["data"][0]["id"]
 
     def complete(self, body: dict[str, Any]) -> _Timing:
-        timing = _Timing(time.perf_counter())
+        """Streams one completion, and returns its timing. A failure is not raised, but noted there."""
+        timing = _Timing(began=time.perf_counter())
         try:
-            with self.request("completions", body) as response:
-                for line in response:
-                    if line.startswith(b"data:") and b"[DONE]" not in line[:14]:
-                        if "error" in (chunk := json.loads(line[5:])):
-                            raise BraidError(json.dumps(chunk["error"]))
-                        timing.arrivals += [time.perf_counter()] * bool(chunk.get("choices"))
-                        timing.usage = chunk.get("usage") or timing.usage
-            timing.error = "" if timing.arrivals else "the stream had no tokens"
+            with self._request("POST", "completions", json.dumps(body)) as response:
+                for chunk in _chunks_of(response):
+                    if chunk.get("choices"):
+                        timing.arrivals.append(time.perf_counter())
+                    if chunk.get("usage"):
+                        timing.usage = chunk["usage"]
+            if not timing.arrivals:
+                timing.error = "the stream had no tokens"
         except BraidError as error:
             timing.error = str(error)
         return timing
 
+    @contextmanager
+    def _request(self, method: str, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
+        """Yields a successful response. What fails, here or in reading the response, becomes a `BraidError`."""
+        try:
+            parts = urlsplit(self._url)
+            if parts.scheme not in ("http", "https"):
+                raise BraidError("a URL begins with http:// or https://")
+            connection_type = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+            root = parts.path.rstrip("/").removesuffix("/v1")
+            with closing(connection_type(parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+                connection.request(method, f"{root}/v1/{path}", body, self._headers)
+                response = connection.getresponse()
+                if response.status != 200:
+                    explanation = response.read(_MAX_ERROR_BYTES).decode(errors="replace")
+                    raise BraidError(f"status {response.status}: {explanation}")
+                yield response
+        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+            raise BraidError(f"{self._url}: {error}") from None
 
-def _percentiles(seconds: list[float]) -> dict[str, float]:
-    return (
-        dict(
-            zip(
-                ("median", "p90", "p99", "max"),
-                (1000 * np.percentile(seconds, [50, 90, 99, 100])).tolist(),
-                strict=True,
-            )
-        )
-        if seconds
-        else {}
-    )
+
+def _chunks_of(response: http.client.HTTPResponse) -> Iterator[Any]:
+    """Yields the JSON of each server-sent event, and raises if one is an error."""
+    for line in response:
+        if not line.startswith(b"data:"):
+            continue
+        data = line.removeprefix(b"data:")
+        if data.lstrip().startswith(b"[DONE]"):
+            continue
+        chunk = json.loads(data)
+        if "error" in chunk:
+            raise BraidError(json.dumps(chunk["error"]))
+        yield chunk
 
 
 def run(parsed: argparse.Namespace) -> None:
-    clients = check.integer("--max-concurrency", parsed.max_concurrency, 1, 4096)
-    count = check.integer("--num-prompts", 2 * clients if parsed.num_prompts is None else parsed.num_prompts, 1)
+    num_clients = check.integer("--max-concurrency", parsed.max_concurrency, 1, _MAX_CLIENTS)
+    num_requests = 2 * num_clients
+    if parsed.num_prompts is not None:
+        num_requests = check.integer("--num-prompts", parsed.num_prompts, 1)
     num_words = check.integer("--random-input-len", parsed.random_input_len, 1)
-    server, rng, model = (
-        _Server(parsed.url or parsed.base_url, parsed.api_key),
-        random.Random(parsed.seed),
-        parsed.model,
-    )
-    if model is None:
-        with server.request("models") as response:
-            model = json.load(response)["data"][0]["id"]
-    common = {
-        "model": model,
+    client = _Client(parsed.url or parsed.base_url, parsed.api_key)
+    common_fields = {
+        "model": client.first_model() if parsed.model is None else parsed.model,
         "max_tokens": check.integer("--random-output-len", parsed.random_output_len, 1),
         "temperature": 1.0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
     }
-    common |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    bodies = [common | {"prompt": " ".join(rng.choices(_WORDS.split(), k=num_words))} for _ in range(count)]
+    rng = random.Random(parsed.seed)
+    prompts = [" ".join(rng.choices(_WORDS.split(), k=num_words)) for _ in range(num_requests)]
+    bodies = [common_fields | {"prompt": prompt} for prompt in prompts]
+
     began = time.perf_counter()
-    with ThreadPool(clients) as pool:  # unlike an executor, it does not wait for its threads after Ctrl-C
-        timings = pool.map(server.complete, bodies, chunksize=1)
-    seconds, done = time.perf_counter() - began, [each for each in timings if not each.error]
-    report: dict[str, Any] = {
+    with ThreadPool(num_clients) as pool:  # unlike an executor, it does not wait for its threads after Ctrl-C
+        timings = pool.map(client.complete, bodies, chunksize=1)
+    report = _report(timings, seconds=time.perf_counter() - began)
+
+    print(json.dumps(report, indent=1) if parsed.json else _as_text(report))
+    if errors := [timing.error for timing in timings if timing.error]:
+        raise BraidError(f"{len(errors)} of {num_requests} requests failed; the first: {errors[0]}")
+
+
+def _report(timings: list[_Timing], seconds: float) -> dict[str, Any]:
+    """Returns the figures of the requests that succeeded."""
+    done = [timing for timing in timings if not timing.error]
+    return {
         "requests": len(done),
-        "failed": count - len(done),
+        "failed": len(timings) - len(done),
         "seconds": seconds,
         "requests_per_second": len(done) / seconds,
-        "prompt_tokens_per_second": sum(each.usage.get("prompt_tokens", 0) for each in done) / seconds,
-        "output_tokens_per_second": sum(each.usage.get("completion_tokens", len(each.arrivals)) for each in done)
-        / seconds,
-        "time_to_first_token_ms": _percentiles([each.arrivals[0] - each.began for each in done]),
-        "inter_token_latency_ms": _percentiles([gap for each in done for gap in np.diff(each.arrivals)]),
+        "prompt_tokens_per_second": sum(timing.usage.get("prompt_tokens", 0) for timing in done) / seconds,
+        "output_tokens_per_second": sum(timing.num_output_tokens for timing in done) / seconds,
+        "time_to_first_token_ms": _percentiles_ms([timing.arrivals[0] - timing.began for timing in done]),
+        "inter_token_latency_ms": _percentiles_ms([gap for timing in done for gap in np.diff(timing.arrivals)]),
     }
-    if parsed.json:
-        print(json.dumps(report, indent=1))
-    for name, value in () if parsed.json else report.items():
-        text = (
-            ", ".join(f"{key} {each:.1f}" for key, each in value.items())
-            if isinstance(value, dict)
-            else round(value, 2)
-        )
-        print(f"{name.replace('_', ' '):28}{text}")
-    if failed := [each.error for each in timings if each.error]:
-        raise BraidError(f"{len(failed)} of {count} requests failed; the first: {failed[0]}")
+
+
+def _percentiles_ms(seconds: list[float]) -> dict[str, float]:
+    if not seconds:
+        return {}
+    return {name: 1000 * float(np.percentile(seconds, percent)) for name, percent in _PERCENTILES.items()}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = []
+    for name, value in report.items():
+        if isinstance(value, dict):
+            text = ", ".join(f"{percentile} {milliseconds:.1f}" for percentile, milliseconds in value.items())
+        else:
+            text = str(round(value, 2))
+        lines.append(f"{name.replace('_', ' '):28}{text}")
+    return "\n".join(lines)

@@ -1,0 +1,113 @@
+"""A loaded model, as `LLM`, `AsyncLLM`, the server and the commands all hold it."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from braid.checkpoint import Checkpoint, locate
+from braid.config.options import Options
+from braid.config.outputs import Metric
+from braid.errors import BraidError
+from braid.frontend.prompts import PromptReader
+from braid.frontend.tracker import RequestTracker
+from braid.models import open_checkpoint
+from braid.runtime.plan import Plan
+from braid.text import ModelText, load_text
+
+logger = logging.getLogger("braid")
+
+
+class Driver(Protocol):
+    """Owns the tracker, and decides which thread steps the engine, and when. Any thread may call it."""
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it still takes requests."""
+
+    def metrics(self) -> list[Metric]:
+        """Returns the engine's gauges and counters."""
+
+    def close(self) -> None:
+        """Lets go of the engine, which frees its memory and its threads."""
+
+
+DriverType = TypeVar("DriverType", bound=Driver)
+
+
+class Frontend(Generic[DriverType]):
+    """Loads a model, and holds what it takes to serve it: `reader` makes requests, and `driver` runs them."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        keywords: Mapping[str, Any],
+        make_driver: Callable[[RequestTracker], DriverType],
+    ) -> None:
+        """`keywords` are fields of `Options`. `make_driver` is `BlockingDriver` or `BackgroundDriver`."""
+        options = Options.from_keywords(keywords)
+        checkpoint = open_checkpoint(locate(model, options.revision), options.hf_overrides)
+        plan = Plan(checkpoint, options)
+        text = _load_text(checkpoint, options)  # before the weights, so that a mistake shows at once
+        started = plan.start(model)
+
+        self.ranks = started.ranks  # None if the model runs in this process
+        self._balancer = started.balancer
+        # The ranks are other processes, which must end even if nobody calls `close`.
+        self._end_ranks = weakref.finalize(self, self.ranks.close) if self.ranks else None
+        self.reader = PromptReader(
+            text,
+            checkpoint.generation,
+            vocab_size=plan.model.vocab_size,
+            max_model_len=started.max_model_len,
+            seed=options.seed,
+        )
+        self.driver = make_driver(RequestTracker(started.engine))
+
+    @property
+    def failure(self) -> str:
+        """Why the engine has stopped, or "" while it is healthy."""
+        if self.ranks and self.ranks.failure:
+            return str(self.ranks.failure)
+        if not self.driver.is_alive:
+            return "the engine has stopped"
+        return ""
+
+    def metrics(self) -> list[Metric]:
+        """Returns the metrics of the engine and, if it is recorded, of the experts' load."""
+        metrics = self.driver.metrics()
+        if self._balancer is None:
+            return metrics
+        return metrics + self._balancer.metrics()
+
+    def expert_load(self) -> dict[str, Any]:
+        """Returns the tokens of each expert and rank within the window, and where the experts are."""
+        if self._balancer is None:
+            raise BraidError("the experts' load is recorded only with enable_eplb")
+        return self._balancer.dump()
+
+    def close(self) -> None:
+        """Frees the weights, the cache, the threads and the ranks."""
+        self.driver.close()
+        if self._end_ranks:
+            self._end_ranks()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _load_text(checkpoint: Checkpoint, options: Options) -> ModelText | None:
+    """Loads the tokenizer that the options name, or else the checkpoint's own, if it has one."""
+    if options.tokenizer is not None:
+        text = load_text(locate(options.tokenizer, weights=False), chat_template=options.chat_template)
+        if text is None:
+            raise BraidError(f"{options.tokenizer} has no tokenizer.json")
+        return text
+    text = load_text(checkpoint.path, checkpoint.metadata, options.chat_template)
+    if text is None:
+        logger.warning("%s has no tokenizer: prompts must be token ids, and results have no text", checkpoint.path)
+    return text

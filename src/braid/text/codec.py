@@ -1,0 +1,89 @@
+"""Converts between text, token ids and the bytes that tokens stand for."""
+
+import re
+from functools import cached_property
+
+import tokenizers
+
+from braid.core import validation as check
+
+_LONG_TEXT_CHARACTERS = 2**13  # a longer text is encoded by a call that lets other threads run
+
+# A byte-level vocabulary spells a printable byte as itself, and the other bytes with the letters from U+0100 on.
+_PRINTABLE_BYTES = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF_LETTER = dict(enumerate(sorted(set(range(256)) - _PRINTABLE_BYTES), start=0x100))
+_LETTER_OF_ZERO = "\u0100"
+
+# A SentencePiece vocabulary has a token for each byte, and its own sign for a space.
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_SPACE_SIGN = "\u2581"
+
+
+class Codec:
+    """A model's vocabulary. Its *control tokens* are those that the vocabulary marks as special."""
+
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        inner.no_truncation()
+        inner.no_padding()
+        self._inner = inner
+        added = inner.get_added_tokens_decoder()
+        self.control_tokens: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
+
+    @property
+    def size(self) -> int:
+        return int(self._inner.get_vocab_size())
+
+    def encode(self, text: str, *, add_special_tokens: bool, split_special_tokens: bool = False) -> list[int]:
+        """Returns the text's token ids. With `split_special_tokens`, a control token's spelling is ordinary text."""
+        inner = self._literal_inner if split_special_tokens else self._inner
+        check.text("the text", text)
+        if len(text) > _LONG_TEXT_CHARACTERS:
+            (encoding,) = inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        else:
+            encoding = inner.encode(text, add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self._inner.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def decode_token(self, token: int) -> str:
+        return self.decode([token])
+
+    def id_of(self, spelling: str) -> int | None:
+        """Returns the id of the token that the vocabulary spells this way, if it has one."""
+        token: int | None = self._inner.token_to_id(spelling)
+        return token
+
+    def spelling_of(self, token: int) -> str | None:
+        """Returns a token as the vocabulary spells it, which need not be the text that it decodes to."""
+        spelling: str | None = self._inner.id_to_token(token)
+        return spelling
+
+    def bytes_of(self, token: int) -> bytes:
+        """Returns the bytes that a token stands for, which may be part of a character. An unused id has none."""
+        return self._token_bytes[token] if token < len(self._token_bytes) else b""
+
+    @cached_property
+    def _literal_inner(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that encodes the spellings of control tokens as ordinary text."""
+        literal = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
+    @cached_property
+    def _token_bytes(self) -> list[bytes]:
+        """The bytes of every token, by id."""
+        added = self._inner.get_added_tokens_decoder()
+        vocabulary = self._inner.get_vocab()
+        is_byte_level = _LETTER_OF_ZERO in vocabulary and self.decode_token(vocabulary[_LETTER_OF_ZERO]) == "\0"
+        token_bytes = [b""] * (max(vocabulary.values(), default=-1) + 1)
+        for spelling, token in vocabulary.items():
+            if token in added:
+                token_bytes[token] = spelling.encode()
+            elif is_byte_level:
+                token_bytes[token] = spelling.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+            elif match := _BYTE_TOKEN.fullmatch(spelling):
+                token_bytes[token] = bytes.fromhex(match[1])
+            else:
+                token_bytes[token] = spelling.replace(_SPACE_SIGN, " ").encode()
+        return token_bytes
