@@ -14,7 +14,7 @@ from braid.config.options import Options
 from braid.core import system
 from braid.core.batch import CacheSpec
 from braid.core.system import format_bytes
-from braid.engine import Engine, Executor, Limits
+from braid.engine import Engine, EngineLike, Executor, Limits
 from braid.engine.drafting.drafter import Drafter
 from braid.engine.drafting.head import HeadDrafter, num_hidden_rows
 from braid.engine.drafting.length import AdaptiveLength, DraftLength
@@ -42,7 +42,7 @@ _MOSTLY_QUANTIZED = 0.9  # `quantization` warns if no more than this fraction of
 class Started:
     """A running engine, with what its owner needs in order to watch it and to close it."""
 
-    engine: Engine | Replicas
+    engine: EngineLike
     max_model_len: int
     ranks: Ranks | None = None  # None if the model runs in this process
     balancer: Balancer | None = None  # None without `enable_eplb`
