@@ -191,10 +191,8 @@ def race(name: str, shape: dict[str, Any], bandwidth: float) -> str:
         for _ in range(6 if SHRINK == 1 else 1)
     ]
     prefill, whole = np.median(rounds[-5:], axis=0).T
-    speed, size = (
-        count / (whole - prefill),
-        bytes_read(llm._frontend.driver._tracker.engine.executor.model, len(prompt)),
-    )
+    speed = count / (whole - prefill)
+    size = bytes_read(llm._frontend.driver._tracker.engine.executor.model, len(prompt))
     cells = (
         f"{len(prompt) / prefill[0]:.0f} | {prefill[1] / prefill[0]:.1f} | {speed[0]:.0f} | {speed[0] / speed[1]:.1f}"
     )
