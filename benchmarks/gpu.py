@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from braid import LLM, SamplingParams
 from braid.backends import Setup
-from braid.backends.traffic import bytes_read
+from braid.backends.sizes import bytes_read
 from braid.backends.triton import TritonBackend
 from braid.backends.triton.steps import DeviceBatch, Shape
 from braid.checkpoint import Weight

@@ -17,6 +17,7 @@
 
 namespace nb = nanobind;
 using namespace braid;
+using namespace nb::literals;
 
 namespace {
 
@@ -51,6 +52,34 @@ void make_stored(Stored* self, Packing packing, AnyArray blocks, std::optional<A
   new (self) Stored{packing, table_of(blocks), table_of(scales), table_of(zeros), owner};
 }
 
+Activation activation_named(const std::string& name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "sigmoid") return Activation::kSigmoid;
+  throw std::invalid_argument("no kernel for the activation " + name);
+}
+
+CacheType cache_type_named(const std::string& name) {
+  if (name == "auto") return CacheType::kF16;
+  if (name == "fp8") return CacheType::kFp8;
+  if (name == "int8") return CacheType::kInt8;
+  throw std::invalid_argument("no kernel for the cache type " + name);
+}
+
+void make_mlp(Mlp* self, Linear gate, Linear up, Linear down, const std::string& activation) {
+  new (self) Mlp{std::move(gate), std::move(up), std::move(down), activation_named(activation)};
+}
+
+void make_kv_shape(KVShape* self, int num_heads, int key_width, int value_width, int window, int first_position,
+                   const std::string& cache_type) {
+  new (self) KVShape(num_heads, key_width, value_width, window, first_position, cache_type_named(cache_type));
+}
+
+MatrixPtr make_matrix(std::shared_ptr<Format> format, int rows, int columns, std::vector<int> order) {
+  return std::make_shared<Matrix>(std::move(format), rows, columns, std::move(order));
+}
+
 // Each format's name, and whether it has a codebook.
 nb::dict list_formats() {
   nb::dict formats;
@@ -69,9 +98,53 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void replay(Program& program, Workspace& work, const std::array<Ints, 14>& fields, bool is_main_thread) {
+// The arrays of a braid.core.batch.Batch, by the names of its fields. They stay alive as long as this does.
+class BatchArrays {
+ public:
+  explicit BatchArrays(nb::handle fields) : fields_(fields) {
+    batch.token_ids = ints("token_ids");
+    batch.positions = ints("positions");
+    batch.rope_positions = ints("rope_positions");
+    if (batch.rope_positions.empty()) batch.rope_positions = batch.positions;
+    batch.row_starts = ints("row_starts");
+    batch.logit_rows = ints("logit_rows");
+    batch.embedded_rows = ints("embedded_rows");
+    batch.pages = ints("pages");
+    batch.page_starts = ints("page_starts");
+    batch.window_pages = ints("window_pages");
+    batch.source_slots = ints("source_slots");
+    batch.row_slots = ints("row_slots");
+    batch.num_replayed = ints("num_replayed");
+    batch.num_drafts = ints("num_drafts");
+    batch.hidden_sources = ints("hidden_sources");
+    batch.hidden_targets = ints("hidden_targets");
+    batch.head_strips = ints("head_strips");
+    for (const auto [name, values] : nb::dict(fields.attr("inputs"))) {
+      const Array<float, 2>& array = floats_.emplace_back(nb::cast<Array<float, 2>>(values));
+      require(array.shape(0) <= 1 << 20 && array.shape(1) <= 1 << 24, "an input is too large");
+      batch.inputs.push_back({nb::cast<std::string>(name), array.data(), int(array.shape(0)), int(array.shape(1))});
+    }
+  }
+
+  Batch batch;
+
+ private:
+  Batch::Ints ints(const char* name) {
+    const nb::object array = fields_.attr(name);
+    if (nb::len(array) == 0) return {};  // most fields are, and importing an array takes longer than asking
+    return view(ints_.emplace_back(nb::cast<Ints>(array)));
+  }
+
+  nb::handle fields_;
+  std::vector<Ints> ints_;
+  std::vector<Array<float, 2>> floats_;
+};
+
+void replay(Program& program, Workspace& work, nb::handle fields, bool is_main_thread) {
   using Clock = std::chrono::steady_clock;
-  const Batch batch = std::apply([](const auto&... field) { return Batch{view(field)...}; }, fields);
+  const BatchArrays arrays(fields);
+  const nb::gil_scoped_release released;
+  const Batch& batch = arrays.batch;
   batch.check();
   const bool is_profiled = !program.tallies.empty();
   auto checked = Clock::now();
@@ -158,49 +231,65 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
       .value("words", Packing::kWords)
       .value("awq", Packing::kAwq)
       .value("signed", Packing::kSigned);
-  nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::kSilu)
-      .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
-  nb::enum_<CacheType>(m, "CacheType")
-      .value("auto", CacheType::kF16)
-      .value("fp8", CacheType::kFp8)
-      .value("int8", CacheType::kInt8);
+  nb::enum_<Rows>(m, "Rows")
+      .value("TOKENS", Rows::kTokens)
+      .value("LOGITS", Rows::kLogits)
+      .value("EMBEDDED", Rows::kEmbedded)
+      .value("OTHER", Rows::kOther);
   nb::class_<Stored>(m, "Stored")
       .def("__init__", make_stored, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   nb::class_<Format>(m, "Format").def(nb::init<const std::string&, const std::string&, int, std::vector<uint32_t>>());
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Format>, int, int, std::vector<int>>())
+      .def(nb::new_(&make_matrix))
       .def("allocate", &Matrix::allocate)
       .def("fill", &Matrix::fill, WithoutGil())
       .def("map", &Matrix::map);
   nb::class_<Linear>(m, "Linear").def(nb::init<MatrixPtr, std::vector<float>, float>());
-  nb::class_<Mlp>(m, "Mlp").def(nb::init<Linear, Linear, Linear, Activation>());
-  nb::class_<Router>(m, "Router").def(nb::init<int, bool, bool, std::vector<float>, int, int, float>());
+  nb::class_<Mlp>(m, "Mlp").def("__init__", make_mlp);
+  nb::class_<MlpList>(m, "MlpList")
+      .def(nb::init<>())
+      .def("append", [](MlpList& list, Mlp mlp) { list.mlps.push_back(std::move(mlp)); })
+      .def("at", [](const MlpList& list, size_t index) { return list.mlps.at(index); });
+  nb::class_<Router>(m, "Router")
+      .def(nb::init<int, bool, bool, std::vector<float>, int, int, float>(), "top_k"_a, "renormalize"_a, "sigmoid"_a,
+           "bias"_a, "num_groups"_a, "top_groups"_a, "scale"_a);
   nb::class_<Units>(m, "Units").def(nb::init<int, size_t>()).def("discard", &Units::discard);
+
+  // The layout of each kind of state, named after its `kind`, and made from its `dimensions`.
   nb::class_<KVShape>(m, "KVShape")
-      .def(nb::init<int, int, int, int, int, CacheType>())
+      .def("__init__", make_kv_shape, "num_heads"_a, "key_width"_a, "value_width"_a, "window"_a, "first_position"_a,
+           "cache_type"_a)
       .def("num_bytes", &KVShape::num_bytes);
-  nb::class_<ConvShape>(m, "ConvShape").def(nb::init<int, int, int>()).def("num_bytes", &ConvShape::num_bytes);
+  nb::class_<ConvShape>(m, "ConvShape")
+      .def(nb::init<int, int, int>(), "channels"_a, "taps"_a, "max_drafts"_a)
+      .def("num_bytes", &ConvShape::num_bytes);
   nb::class_<DeltaShape>(m, "DeltaShape")
-      .def(nb::init<int, int, int, int, int>())
+      .def(nb::init<int, int, int, int, int>(), "num_key_heads"_a, "num_value_heads"_a, "key_width"_a, "value_width"_a,
+           "max_drafts"_a)
       .def("num_bytes", &DeltaShape::num_bytes);
   nb::class_<HiddenShape>(m, "HiddenShape")
-      .def(nb::init<int, int>())
+      .def(nb::init<int, int>(), "width"_a, "depth"_a)
       .def("num_bytes", &HiddenShape::num_bytes)
       .def("row_bytes", &HiddenShape::row_bytes);
+
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<Op>>())
-      .def("replay", replay, WithoutGil())
+      .def("replay", replay)
       .def("replace", [](Program& program, size_t index, Op op) { program.ops.at(index) = std::move(op); })
       .def("take_profile", take_profile);
 
   m.def("embed", embed);
+  m.def("input", input);
   m.def("take_logit_rows", take_logit_rows);
+  m.def("put_embedded_rows", put_embedded_rows);
   m.def("concat", concat);
+  m.def("split", split);
   m.def("spread", spread);
   m.def("add", add);
+  m.def("mul", mul);
+  m.def("activation",
+        [](TensorPtr x, const std::string& kind, TensorPtr out) { return activation(x, activation_named(kind), out); });
   m.def("sigmoid_gate", sigmoid_gate);
   m.def("silu_gate", silu_gate);
   m.def("norm", norm);

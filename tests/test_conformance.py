@@ -31,10 +31,12 @@ def test_the_cases_use_every_op(monkeypatch):
     names, used = {name for name in dir(Ops) if not name.startswith("_")}, set()
     for name in names:
         op = getattr(ReferenceOps, name)
-        monkeypatch.setattr(ReferenceOps, name, lambda *given, name=name, op=op: used.add(name) or op(*given))
-    for name, (case, _) in CASES.items():
+        monkeypatch.setattr(
+            ReferenceOps, name, lambda *given, name=name, op=op: used.add(name) or op(*given), raising=False
+        )
+    for name, case in CASES.items():
         if not name.startswith(("embed-", "linear-")):
-            list(case(Trial("reference")))
+            list(case.run(Trial("reference")))
     assert used == names
 
 

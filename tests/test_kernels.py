@@ -11,6 +11,7 @@ from braid.conformance.trial import rows_batch
 from braid.conformance.weights import GGUF_FORMATS as FORMATS
 from braid.conformance.weights import floats, random_weight, stored
 from braid.core.batch import Batch, CacheSpec
+from braid.core.stack import Stack
 from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -84,7 +85,7 @@ def test_experts_may_mix_formats(names, rng):
     inputs = exactly_quantizable(rng, 150, 256), rng.normal(size=(150, 4))
     tolerance = 0.015 if names[2].startswith("Q") else 1e-5  # the inner activations are rounded to 8 bits
     agree(
-        lambda ops, batch, x, logits: ops.experts(x, ops.route(logits, router), Experts(experts)),
+        lambda ops, batch, x, logits: ops.experts(x, ops.route(logits, router), Experts(Stack.of(experts))),
         *inputs,
         tolerance=tolerance,
     )
@@ -126,7 +127,18 @@ def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_ty
     results, source = [], -1
     for number, rows in enumerate(np.split(np.arange(len(inputs[0])), chunks)):
         slots = [9 if row % 7 == 3 else -1 for row in rows[:-1]] + [number // 2]
-        batch = Batch.of(rows, rows, [0, len(rows)], pages, [0, len(pages)], [], pages, [source], slots, [0], [0])
+        batch = Batch.of(
+            token_ids=rows,
+            positions=rows,
+            row_starts=[0, len(rows)],
+            pages=pages,
+            page_starts=[0, len(pages)],
+            window_pages=pages,
+            source_slots=[source],
+            row_slots=slots,
+            num_replayed=[0],
+            num_drafts=[0],
+        )
         results.append(backend.to_numpy(forward(batch)))
         source = slots[-1]
     return np.concatenate(results)
@@ -202,18 +214,22 @@ def test_cache_rounds_to_nearest_and_stays_finite(rng):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    "wrong",
     [
-        ([9], [0], [0, 1], [0], [0, 1], []),  # a token
-        ([0], [32], [0, 1], [0], [0, 1], []),  # a position
-        ([0], [0], [0, 2], [0], [0, 1], []),  # a row
-        ([0], [0], [0, 1], [4], [0, 1], []),  # a page
-        ([0], [0], [0, 1], [0], [0, 1], [1]),  # a logit row
+        {"token_ids": [9]},
+        {"positions": [32]},
+        {"row_starts": [0, 2]},
+        {"pages": [4]},
+        {"logit_rows": [1]},
+        {"embedded_rows": [1]},
+        {"rope_positions": [0, 1]},
     ],
+    ids=lambda wrong: next(iter(wrong)),
 )
-def test_a_bad_batch_is_refused(fields):
+def test_a_bad_batch_is_refused(wrong):
     backend, state, table = create_backend("native", Setup("cpu", 1)), KVState(1, 8, 8), floats(np.ones((9, 8)))
     backend.allocate([state], [4] * 3)
     forward = backend.compile(lambda ops, batch: ops.attention(*[ops.embed(table, batch, 1.0)] * 3, state, batch, 1.0))
+    forward(rows_batch([0]))
     with pytest.raises(ValueError):
-        forward(Batch.of(*fields))
+        forward(rows_batch(**{"token_ids": [0]} | wrong))

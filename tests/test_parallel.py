@@ -275,7 +275,7 @@ def test_ranks_read_and_hold_only_their_share(tmp_path, text, monkeypatch, capsy
     monkeypatch.setattr(TensorFile, "read", read_and_record)
     with LLM(folder, **layout(text)) as llm:
         for rank, planned in zip(ranks_of(llm).ranks, facts["ranks"], strict=True):
-            held = sum(weight.num_bytes for weight in rank.worker.backend._parameters._matrices)
+            held = rank.worker.backend.loaded_bytes()
             assert held == pytest.approx(planned["weight_bytes"], rel=0.01)
             assert held == pytest.approx(facts["weight_bytes"] / len(facts["ranks"]), rel=0.04)
             assert planned["state_bytes_per_token"] == facts["state_bytes_per_token"] / len(facts["ranks"])

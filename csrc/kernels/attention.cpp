@@ -68,6 +68,7 @@ struct Attention {
   std::vector<float> sinks, key_scales, value_scales;  // the scales of the cache, by KV head
   TensorPtr out;
   int group;  // query heads for each KV head
+  Rows query_rows;
 
   int row_of(const Tile& tile, int query) const { return tile.first_row + (tile.first_query + query) / group; }
   int head_of(const Tile& tile, int query) const { return tile.kv_head * group + (tile.first_query + query) % group; }
@@ -101,11 +102,11 @@ struct Attention {
     std::vector<Tile> tiles;
     for (int sequence = 0, row = 0, next = 0; sequence < batch.num_sequences(); ++sequence, row = next) {
       const int begin = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
-      while (next < q->rows() && batch.token_of(*q, next) < end) ++next;
+      while (next < q->rows() && batch.token_of(query_rows, next) < end) ++next;
       const int first_token = end - (next - row), num_queries = (next - row) * group;
       require(first_token >= begin && batch.positions[begin] >= cache.first_position, "attention: a row has no place");
       for (int at = row; at < next; ++at)
-        require(batch.token_of(*q, at) == first_token + at - row,
+        require(batch.token_of(query_rows, at) == first_token + at - row,
                 "attention: logit rows are the last of their sequence");
       const int position = batch.positions[end - 1] + 1 - (next - row);
       cache.check(batch, sequence,
@@ -241,7 +242,7 @@ struct Attention {
   void operator()(Workspace& work, const Batch& batch) const {
     const int rows = batch.num_rows();
     require(k->rows() == rows && v->rows() == rows, "attention: each token has a key and a value");
-    batch.check_rows(*q);
+    batch.check_rows(q->rows(), query_rows);
     const std::vector<Tile> tiles = cut_tiles(batch);
     out->resize(q->rows());
     write_cache(work, batch);
@@ -257,9 +258,9 @@ struct Attention {
 
 }  // namespace
 
-Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
-             float scale, std::vector<float> sinks, std::vector<float> key_scales, std::vector<float> value_scales,
-             TensorPtr out) {
+Op attention(TensorPtr q, Rows query_rows, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages,
+             size_t offset, float scale, std::vector<float> sinks, std::vector<float> key_scales,
+             std::vector<float> value_scales, TensorPtr out) {
   const int group = q->width() / k->width();
   require(k->width() == shape.num_heads * shape.key_width && v->width() == shape.num_heads * shape.value_width &&
               q->width() == group * k->width() && out->width() == int64_t{group} * v->width() && group <= 1024,
@@ -271,7 +272,8 @@ Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_p
     require(int(scales->size()) == shape.num_heads, "attention: each KV head has a scale");
   }
   const auto with = [&]<class Cache>(Cache) {
-    return Op{Attention<Cache>{q, k, v, {shape, pages, offset}, scale, sinks, key_scales, value_scales, out, group}};
+    return Op{Attention<Cache>{
+        q, k, v, {shape, pages, offset}, scale, sinks, key_scales, value_scales, out, group, query_rows}};
   };
   return shape.type == CacheType::kF16   ? with(F16Cache{})
          : shape.type == CacheType::kFp8 ? with(Fp8Cache{})

@@ -8,13 +8,7 @@ namespace braid {
 namespace {
 
 void gate_strip(Activation activation, const float* gate, const float* up, float* out) {
-  for (int at = 0; at < kStrip; at += kLanes) {
-    const F32 x = load(gate + at);
-    const F32 opened = activation == Activation::kSilu   ? silu(x)
-                       : activation == Activation::kGelu ? gelu(x)
-                                                         : gelu_tanh(x);
-    store(out + at, opened * load(up + at));
-  }
+  for (int at = 0; at < kStrip; at += kLanes) store(out + at, activate(activation, load(gate + at)) * load(up + at));
 }
 
 class MlpSet {
@@ -128,9 +122,9 @@ Op gated_mlp(TensorPtr x, Mlp mlp, TensorPtr out) {
   }};
 }
 
-Op experts(TensorPtr x, TensorPtr routing, std::vector<Mlp> experts, TensorPtr out) {
+Op experts(TensorPtr x, TensorPtr routing, const MlpList& experts, TensorPtr out) {
   require(out->width() == x->width() && routing->width() % 2 == 0, "experts: the widths do not fit together");
-  return {[x, routing, out, mlps = MlpSet(std::move(experts), x->width())](Workspace& work, const Batch&) {
+  return {[x, routing, out, mlps = MlpSet(experts.mlps, x->width())](Workspace& work, const Batch&) {
     require(routing->rows() == x->rows(), "experts: the row counts differ");
     out->resize(x->rows());
     const Assignments pairs(*routing, mlps.size());

@@ -33,15 +33,15 @@ struct HiddenStore {
 
 }  // namespace
 
-Op save_hidden(TensorPtr x, HiddenShape shape, std::shared_ptr<Units> pages, size_t offset,
+Op save_hidden(TensorPtr x, Rows x_rows, HiddenShape shape, std::shared_ptr<Units> pages, size_t offset,
                std::shared_ptr<Units> rows) {
   const HiddenStore store{shape, pages, rows, offset};
   store.check(x->width());
   return {[=](Workspace&, const Batch& batch) {
-    batch.check_rows(*x);
+    batch.check_rows(x->rows(), x_rows);
     require(int(batch.hidden_targets.size()) == x->rows(), "save_hidden: each row has a target");
     for (int row = 0; row < x->rows(); ++row) {
-      const int token = batch.token_of(*x, row);
+      const int token = batch.token_of(x_rows, row);
       std::copy_n(x->row(row), shape.width, store.row(batch.hidden_targets[row]));
       if (float* kept = store.in_page(batch, token, batch.positions[token]))
         std::copy_n(x->row(row), shape.width, kept);

@@ -19,11 +19,18 @@ void Linear::multiply(int strip, const Tokens& tokens, float* out, size_t stride
 
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) {
   require(!layers.empty() && layers.size() == outs.size(), "linear: each layer has an output");
+  const auto has_order = [](const Linear& layer) { return !layer.matrix->order().empty(); };
+  if (layers.size() > 1 && std::ranges::any_of(layers, has_order)) {  // each takes the input in its own order
+    std::vector<Op> singles;
+    for (size_t index = 0; index < layers.size(); ++index) singles.push_back(linear(x, {layers[index]}, {outs[index]}));
+    return {[=](Workspace& work, const Batch& batch) {
+      for (const Op& single : singles) single.run(work, batch);
+    }};
+  }
   bool quantize = false;
   for (size_t index = 0; index < layers.size(); ++index) {
     const Matrix& matrix = *layers[index].matrix;
     require(matrix.columns() == x->width() && matrix.rows() == outs[index]->width(), "linear: the shapes differ");
-    require(matrix.order().empty() || layers.size() == 1, "linear: a matrix with its own order runs alone");
     quantize |= matrix.is_quantized() && matrix.order().empty();
   }
   return {[=](Workspace& work, const Batch&) {

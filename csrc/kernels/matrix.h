@@ -44,8 +44,9 @@ struct Format {
   std::vector<uint32_t> codebook;
 };
 
-// A matrix is either allocated and then filled, or mapped.
-class Matrix {
+// A matrix is either allocated and then filled, or mapped. It knows its own owners, so that an op which holds it does
+// not keep its Python wrapper alive too.
+class Matrix : public std::enable_shared_from_this<Matrix> {
  public:
   // `order` is empty, or lists the columns so that those under one scale are together.
   Matrix(std::shared_ptr<Format> format, int rows, int columns, std::vector<int> order);

@@ -1,4 +1,4 @@
-// The ops that a forward pass is recorded from. braid/ops.py says what each one computes.
+// The ops that a forward pass is traced as. braid/ops/protocol.py says what each one computes.
 //
 // Each function checks its shapes once and returns the op to replay. Outputs are never inputs of the same op.
 #pragma once
@@ -11,17 +11,14 @@
 
 namespace braid {
 
-// rows.cpp
-Op embed(MatrixPtr table, float scale, int first_token, TensorPtr out);  // -1: the table is the whole vocabulary
-Op take_logit_rows(TensorPtr x, TensorPtr out);
-Op concat(std::vector<TensorPtr> parts, TensorPtr out);
-Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out);
-Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out);
-Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
-Op silu_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
-Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out);
-Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out);  // rows of [cosines | sines]
-Op rope(TensorPtr x, TensorPtr angles, int head_width, TensorPtr out);
+enum class Activation { kSilu, kGelu, kGeluTanh, kSigmoid };
+
+BRAID_INLINE F32 activate(Activation kind, F32 x) {
+  if (kind == Activation::kSilu) return silu(x);
+  if (kind == Activation::kGelu) return gelu(x);
+  if (kind == Activation::kGeluTanh) return gelu_tanh(x);
+  return sigmoid(x);
+}
 
 // linear.cpp
 struct Linear {
@@ -36,16 +33,36 @@ struct Linear {
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs);
 Op draft_logits(TensorPtr x, Linear head, int first_token, TensorPtr out);
 
-// experts.cpp. A routing row is [k expert numbers | k weights].
-enum class Activation { kSilu, kGelu, kGeluTanh };
+// rows.cpp
+Op embed(Linear table, int first_token, TensorPtr out);  // -1: the table is the whole vocabulary
+Op input(std::string name, Rows rows, TensorPtr out);
+Op take_logit_rows(TensorPtr x, TensorPtr out);
+Op put_embedded_rows(TensorPtr x, TensorPtr given, float scale, TensorPtr out);
+Op concat(std::vector<TensorPtr> parts, TensorPtr out);
+Op split(TensorPtr x, std::vector<TensorPtr> outs);
+Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out);
+Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out);
+Op mul(TensorPtr x, TensorPtr y, TensorPtr out);
+Op activation(TensorPtr x, Activation kind, TensorPtr out);
+Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
+Op silu_gate(TensorPtr x, TensorPtr gate, TensorPtr out);
+Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out);
+Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out);  // rows of [cosines | sines]
+Op rope(TensorPtr x, Rows rows, TensorPtr angles, int head_width, TensorPtr out);
 
+// experts.cpp. A routing row is [k expert numbers | k weights].
 struct Mlp {
   Linear gate, up, down;
   Activation activation;
 };
 
+// A layer's experts, which Python holds as one object.
+struct MlpList {
+  std::vector<Mlp> mlps;
+};
+
 Op gated_mlp(TensorPtr x, Mlp mlp, TensorPtr out);
-Op experts(TensorPtr x, TensorPtr routing, std::vector<Mlp> experts, TensorPtr out);
+Op experts(TensorPtr x, TensorPtr routing, const MlpList& experts, TensorPtr out);
 
 // route.cpp
 struct Router {
@@ -59,9 +76,9 @@ struct Router {
 Op route(TensorPtr logits, Router router, std::optional<TensorPtr> shared_logit, TensorPtr routing);
 
 // The ops with state take its shape, its pool, and its offset in each of the pool's units.
-Op attention(TensorPtr q, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages, size_t offset,
-             float scale, std::vector<float> sinks, std::vector<float> key_scales, std::vector<float> value_scales,
-             TensorPtr out);
+Op attention(TensorPtr q, Rows query_rows, TensorPtr k, TensorPtr v, KVShape shape, std::shared_ptr<Units> pages,
+             size_t offset, float scale, std::vector<float> sinks, std::vector<float> key_scales,
+             std::vector<float> value_scales, TensorPtr out);
 Op causal_conv(TensorPtr x, ConvShape shape, std::shared_ptr<Units> slots, size_t offset, std::vector<float> weight,
                TensorPtr out);
 Op delta_rule(TensorPtr q, TensorPtr k, TensorPtr v, TensorPtr a, TensorPtr b, DeltaShape shape,
@@ -79,7 +96,7 @@ struct HiddenShape {
   size_t num_bytes() const { return depth * row_bytes(); }
 };
 
-Op save_hidden(TensorPtr x, HiddenShape shape, std::shared_ptr<Units> pages, size_t offset,
+Op save_hidden(TensorPtr x, Rows x_rows, HiddenShape shape, std::shared_ptr<Units> pages, size_t offset,
                std::shared_ptr<Units> rows);
 Op load_hidden(HiddenShape shape, std::shared_ptr<Units> pages, size_t offset, std::shared_ptr<Units> rows, int shift,
                TensorPtr out);

@@ -5,7 +5,9 @@
 
 namespace braid {
 
-Op embed(MatrixPtr table, float scale, int first_token, TensorPtr out) {
+Op embed(Linear layer, int first_token, TensorPtr out) {
+  const MatrixPtr table = layer.matrix;
+  const float scale = layer.scale;
   require(out->width() == table->columns(), "embed: the output has the table's width");
   return {[=](Workspace& work, const Batch& batch) {
     for (const int id : batch.token_ids)
@@ -21,6 +23,19 @@ Op embed(MatrixPtr table, float scale, int first_token, TensorPtr out) {
   }};
 }
 
+Op input(std::string name, Rows rows, TensorPtr out) {
+  return {[=](Workspace& work, const Batch& batch) {
+    const auto given = std::ranges::find(batch.inputs, name, &Input::name);
+    const bool is_given = given != batch.inputs.end();
+    require(!is_given || given->width == out->width(), "input: the array has another width");
+    const int count = is_given ? given->rows : 0;
+    batch.check_rows(count, rows);
+    out->resize(count);
+    work.for_rows(count, out->width(),
+                  [&](int row) { std::copy_n(given->data + size_t(row) * given->width, given->width, out->row(row)); });
+  }};
+}
+
 Op take_logit_rows(TensorPtr x, TensorPtr out) {
   require(out->width() == x->width(), "take_logit_rows: the widths differ");
   return {[=](Workspace& work, const Batch& batch) {
@@ -28,6 +43,20 @@ Op take_logit_rows(TensorPtr x, TensorPtr out) {
     out->resize(int(batch.logit_rows.size()));
     work.for_rows(out->rows(), out->width(),
                   [&](int row) { std::copy_n(x->row(batch.logit_rows[row]), x->width(), out->row(row)); });
+  }};
+}
+
+Op put_embedded_rows(TensorPtr x, TensorPtr given, float scale, TensorPtr out) {
+  require(given->width() == x->width() && out->width() == x->width(), "put_embedded_rows: the widths differ");
+  return {[=](Workspace& work, const Batch& batch) {
+    batch.check_rows(x->rows(), Rows::kTokens);
+    batch.check_rows(given->rows(), Rows::kEmbedded);
+    out->resize(x->rows());
+    work.for_rows(x->rows(), x->width(), [&](int row) { std::copy_n(x->row(row), x->width(), out->row(row)); });
+    work.for_rows(given->rows(), x->width(), [&](int row) {
+      float* to = out->row(batch.embedded_rows[row]);
+      for (int at = 0; at < x->width(); at += kLanes) store(to + at, load(given->row(row) + at) * scale);
+    });
   }};
 }
 
@@ -41,6 +70,22 @@ Op concat(std::vector<TensorPtr> parts, TensorPtr out) {
     work.for_rows(out->rows(), out->width(), [&](int row) {
       float* to = out->row(row);
       for (const TensorPtr& part : parts) to = std::copy_n(part->row(row), part->width(), to);
+    });
+  }};
+}
+
+Op split(TensorPtr x, std::vector<TensorPtr> outs) {
+  int64_t width = 0;
+  for (const TensorPtr& out : outs) width += out->width();
+  require(x->width() == width, "split: the widths do not add up");
+  return {[=](Workspace& work, const Batch&) {
+    for (const TensorPtr& out : outs) out->resize(x->rows());
+    work.for_rows(x->rows(), x->width(), [&](int row) {
+      const float* from = x->row(row);
+      for (const TensorPtr& out : outs) {
+        std::copy_n(from, out->width(), out->row(row));
+        from += out->width();
+      }
     });
   }};
 }
@@ -77,6 +122,14 @@ Op add(TensorPtr x, TensorPtr y, float scale, TensorPtr out) {
   return elementwise(x, y, out, [=](F32 left, F32 right) { return fma(right, splat(scale), left); });
 }
 
+Op mul(TensorPtr x, TensorPtr y, TensorPtr out) {
+  return elementwise(x, y, out, [](F32 left, F32 right) { return left * right; });
+}
+
+Op activation(TensorPtr x, Activation kind, TensorPtr out) {
+  return elementwise(x, x, out, [=](F32 values, F32) { return activate(kind, values); });
+}
+
 Op sigmoid_gate(TensorPtr x, TensorPtr gate, TensorPtr out) {
   return elementwise(x, gate, out, [](F32 left, F32 right) { return left * sigmoid(right); });
 }
@@ -111,7 +164,7 @@ Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out) {
     work.for_rows(out->rows(), 16 * out->width(), [&](int row) {
       float *cosines = out->row(row), *sines = cosines + frequencies.size();
       for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-        const float angle = float(batch.positions[row]) * frequencies[pair];
+        const float angle = float(batch.rope_positions[row]) * frequencies[pair];
         cosines[pair] = amplitude * std::cos(angle);
         sines[pair] = amplitude * std::sin(angle);
       }
@@ -119,16 +172,16 @@ Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out) {
   }};
 }
 
-Op rope(TensorPtr x, TensorPtr angles, int head_width, TensorPtr out) {
+Op rope(TensorPtr x, Rows rows, TensorPtr angles, int head_width, TensorPtr out) {
   require(head_width >= angles->width() && x->width() % head_width == 0 && out->width() == x->width(),
           "rope: a row is a whole number of heads, each at least as wide as its rotary part");
   return {[=](Workspace& work, const Batch& batch) {
     require(angles->rows() == batch.num_rows(), "rope: each token has angles");
-    batch.check_rows(*x);
+    batch.check_rows(x->rows(), rows);
     out->resize(x->rows());
     const int pairs = angles->width() / 2;
     work.for_rows(x->rows(), x->width(), [&](int row) {
-      const float *cosines = angles->row(batch.token_of(*x, row)), *sines = cosines + pairs;
+      const float *cosines = angles->row(batch.token_of(rows, row)), *sines = cosines + pairs;
       for (int head = 0; head < x->width(); head += head_width) {
         const float* from = x->row(row) + head;
         float* to = out->row(row) + head;

@@ -17,6 +17,14 @@ void Batch::check() const {
             "a sequence has too few pages");
   }
   for (const int row : logit_rows) require(row >= 0 && row < num_rows(), "a logit row is outside the batch");
+  for (const int row : embedded_rows) require(row >= 0 && row < num_rows(), "an embedded row is outside the batch");
+  require(rope_positions.size() == token_ids.size(), "a batch has one RoPE position a token");
+}
+
+void Batch::check_rows(int count, Rows rows) const {
+  if (rows == Rows::kTokens) require(count == num_rows(), "a tensor must have a row for each token");
+  if (rows == Rows::kLogits) require(count == int(logit_rows.size()), "a tensor must have each logit row");
+  if (rows == Rows::kEmbedded) require(count == int(embedded_rows.size()), "a tensor must have each embedded row");
 }
 
 }  // namespace braid

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "runtime/check.h"
@@ -37,22 +38,36 @@ using TensorPtr = std::shared_ptr<Tensor>;
 
 inline constexpr int kPageTokens = 32;
 
+// braid.core.batch.Rows: what each row of a tensor stands for.
+enum class Rows { kTokens, kLogits, kEmbedded, kOther };
+
+// One of a batch's named inputs: contiguous rows.
+struct Input {
+  std::string name;
+  const float* data;
+  int rows, width;
+};
+
 // braid.core.batch.Batch, which documents the fields.
 struct Batch {
-  std::span<const int32_t> token_ids, positions, row_starts, pages, page_starts, logit_rows;
+  using Ints = std::span<const int32_t>;
+
+  Ints token_ids, positions, row_starts, logit_rows, embedded_rows, pages, page_starts;
+  Ints rope_positions;  // the same as `positions` where Python leaves it empty
   // These are checked by the ops that use them.
-  std::span<const int32_t> window_pages, source_slots, row_slots, num_replayed, num_drafts;
-  std::span<const int32_t> hidden_sources, hidden_targets, head_strips;
+  Ints window_pages, source_slots, row_slots, num_replayed, num_drafts;
+  Ints hidden_sources, hidden_targets, head_strips;
+  std::vector<Input> inputs;
 
   int num_rows() const { return int(token_ids.size()); }
   int num_sequences() const { return int(row_starts.size()) - 1; }
   void check() const;
 
-  // Some ops take a tensor with a row for each token or for each logit row. This is the token of one of its rows.
-  int token_of(const Tensor& x, int row) const { return x.rows() == num_rows() ? row : logit_rows[row]; }
-  void check_rows(const Tensor& x) const {
-    require(x.rows() == num_rows() || x.rows() == int(logit_rows.size()), "a tensor's rows do not fit the batch");
-  }
+  // Throws unless a tensor with this many rows can be in that row space.
+  void check_rows(int count, Rows rows) const;
+
+  // The token that a row stands for, in a tensor with a row for each token or for each logit row.
+  int token_of(Rows rows, int row) const { return rows == Rows::kLogits ? logit_rows[row] : row; }
 };
 
 // What ops have done, for profiles. Only the large ones count their bytes and operations.

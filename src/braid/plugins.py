@@ -1,6 +1,41 @@
-"""What another package needs to add a backend: see docs/architecture.md. This module is public, and needs PyTorch."""
+"""What another package needs to add a backend: see docs/plugins.md. This module is public, and needs PyTorch.
 
+Besides the two classes to derive from, it has the types that their methods take. Braid makes those objects, and a
+plug-in reads their fields.
+"""
+
+from braid.backends.base import Setup
 from braid.backends.reference import ReferenceBackend
 from braid.backends.reference.ops import ReferenceOps
+from braid.backends.reference.overrides import supports
+from braid.checkpoint import Weight
+from braid.core.batch import PAGE_TOKENS, Batch, Rows, Unit
+from braid.core.draw import Draw, Logprobs, Sample
+from braid.ops import Activation, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
 
-__all__ = ["ReferenceBackend", "ReferenceOps"]
+__all__ = [
+    "PAGE_TOKENS",
+    "Activation",
+    "Batch",
+    "Conv",
+    "DeltaRule",
+    "Draw",
+    "Experts",
+    "Hidden",
+    "KVState",
+    "Linear",
+    "Logprobs",
+    "Mlp",
+    "Norm",
+    "ReferenceBackend",
+    "ReferenceOps",
+    "Rope",
+    "Router",
+    "Rows",
+    "Sample",
+    "Setup",
+    "State",
+    "Unit",
+    "Weight",
+    "supports",
+]

@@ -23,7 +23,7 @@ from braid.backends.triton.weights import Matrix
 from braid.checkpoint import Checkpoint, Config, Weight, WeightStore
 from braid.checkpoint.formats import BF16, F16, F32, Format
 from braid.conformance.weights import FORMATS
-from braid.core.batch import Batch, CacheSpec
+from braid.core.batch import Batch, CacheSpec, Rows
 from braid.models import build_model
 from braid.ops import Hidden, KVState
 from braid.ops.sharding import RankLayout
@@ -71,7 +71,17 @@ def batch_of(num_sequences, num_rows, num_drafts):
     logit_rows = range(count) if num_drafts else starts[1:] * num_rows - 1
     pages, slots, drafts = [0] * 16 * num_sequences, [0] * count, [num_drafts] * num_sequences
     return Batch.of(
-        slots, positions, starts * num_rows, pages, starts * 16, logit_rows, pages, zeros, slots, zeros, drafts
+        token_ids=slots,
+        positions=positions,
+        row_starts=starts * num_rows,
+        logit_rows=logit_rows,
+        pages=pages,
+        page_starts=starts * 16,
+        window_pages=pages,
+        source_slots=zeros,
+        row_slots=slots,
+        num_replayed=zeros,
+        num_drafts=drafts,
     )
 
 
@@ -97,16 +107,19 @@ def main(architecture):
     hidden, state = Hidden(4096, 3), KVState(4, 192, 128)
 
     def others(ops, batch):
-        q, k, v = (torch.empty(len(batch.token_ids), width, device=META) for width in (64 * 192, 4 * 192, 4 * 128))
+        q, k, v = (
+            ops.input(name, width, Rows.TOKENS, batch)
+            for name, width in (("q", 64 * 192), ("k", 4 * 192), ("v", 4 * 128))
+        )
         ops.save_hidden(ops.load_hidden(hidden, batch, 2), hidden, batch)
-        for kind in ("gelu", "gelu_tanh"):
-            ops._gate(q, q, kind)
         return ops.attention(q, k, v, state, batch, 0.1)
 
     for cache_type in ("fp8", "int8"):
         run(others, [hidden, state], batches[1:], cache_type)
 
     x = torch.empty(16, 2048, device=META)
+    for kind in ("gelu", "gelu_tanh"):
+        TritonOps(META, "auto", None)._gate(x, x, kind)
     for format in FORMATS.values():
         weight = Weight(
             "", format, (512, 2048), None, groups=lambda format=format: [] if format.name == "INT3" else None

@@ -16,67 +16,77 @@ MAX_SIZE = 2**24  # of any dimension or count
 
 @dataclass(frozen=True)
 class Config:
-    """A key that is null counts as absent, and one with no default is required."""
+    """A JSON object, or GGUF's metadata. A key that is null counts as absent, and one with no default is required."""
 
     values: Mapping[str, Any]
-    source: str
+    source: str  # what errors call it
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def _read(self, key: str, default: object) -> tuple[str, Any]:
-        if key not in self and default is None:
+    def _value(self, key: str, default: object) -> Any:
+        if key in self:
+            return self.values[key]
+        if default is None:
             raise BraidError(f"{self.source} has no {key}")
-        return f"{self.source}: {key}", self.values[key] if key in self else default
+        return default
+
+    def _name(self, key: str) -> str:
+        return f"{self.source}: {key}"
 
     def integer(self, key: str, default: int | None = None, low: int = 1, high: int = MAX_SIZE) -> int:
-        return check.integer(*self._read(key, default), low, high)
+        return check.integer(self._name(key), self._value(key, default), low, high)
 
     def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
-        return check.number(*self._read(key, default), low)
+        return check.number(self._name(key), self._value(key, default), low)
 
     def flag(self, key: str, default: bool) -> bool:
-        return check.flag(*self._read(key, default))
+        return check.flag(self._name(key), self._value(key, default))
 
     def text(self, key: str, default: str | None = None) -> str:
-        return check.text(*self._read(key, default))
+        return check.text(self._name(key), self._value(key, default))
 
     def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
-        return check.choice(*self._read(key, default), choices)
+        return check.choice(self._name(key), self._value(key, default), choices)
 
     def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
-        name, values = self._read(key, None)
+        """Returns a required list, whose entries must be of this type, and as many as `length` if that is given."""
+        values = self._value(key, None)
         if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
-            raise BraidError(f"{name} must be a list of {kind.__name__} values")
+            raise BraidError(f"{self._name(key)} must be a list of {kind.__name__} values")
         if length is not None and len(values) != length:
-            raise BraidError(f"{name} has {len(values)} entries instead of {length}")
+            raise BraidError(f"{self._name(key)} has {len(values)} entries instead of {length}")
         return values
 
     def section(self, key: str) -> "Config":
-        name, values = self._read(key, {})
+        """Returns the object under a key, or an empty one if the key is absent."""
+        values = self._value(key, {})
         if not isinstance(values, Mapping):
-            raise BraidError(f"{name} must be an object")
-        return Config(values, name)
+            raise BraidError(f"{self._name(key)} must be an object")
+        return Config(values, self._name(key))
 
     def overridden(self, changes: Mapping[str, Any]) -> "Config":
-        """Objects are merged key by key."""
+        """Returns this config with some keys replaced. An object that replaces an object is merged key by key."""
         values = dict(self.values)
-        if "sliding_window" in changes:  # or MiMo's other spelling would outrank it
-            values.pop("sliding_window_size", None)
         for key, change in changes.items():
-            merges = isinstance(change, Mapping) and isinstance(values.get(key), Mapping)
-            values[key] = self.section(key).overridden(change).values if merges else change
+            if isinstance(change, Mapping) and isinstance(values.get(key), Mapping):
+                values[key] = self.section(key).overridden(change).values
+            else:
+                values[key] = change
         return Config(values, self.source)
 
     def with_defaults(self, /, **defaults: Any) -> "Config":
-        layers = (*defaults.items(), *self.values.items())
-        return Config({key: value for key, value in layers if value is not None}, self.source)
+        """Returns this config with values for the keys that it lacks, and without its nulls."""
+        pairs = (*defaults.items(), *self.values.items())
+        return Config({key: value for key, value in pairs if value is not None}, self.source)
 
 
 def read_config(path: Path, optional: bool = False) -> Config:
+    """Reads a file with a JSON object. An optional file that does not exist gives an empty config."""
     if optional and not os.path.lexists(path):
         return Config({}, str(path))
-    if not (text := read_text(path)):
+    text = read_text(path)
+    if not text:
         raise BraidError(f"{path} is empty ({UNFINISHED})")
     try:
         values = json.loads(text)

@@ -5,24 +5,43 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import why_missing
 from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf
-from braid.checkpoint.gguf.translate import translate
+from braid.checkpoint.gguf.translate import GgufConventions, translate
 from braid.checkpoint.requantize import TARGETS
-from braid.checkpoint.safetensors.containers import OTHER_PARTS, mimo_scales, name_map, text_config
-from braid.checkpoint.safetensors.folder import assume_weights, read_folder
+from braid.checkpoint.safetensors.conventions import FolderConventions, open_folder, text_config
+from braid.checkpoint.safetensors.folder import assume_weights
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w./-]+))?")
-_GGUF_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quantization>[\w./-]+))?")
+_GGUF_SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+_GGUF_END_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+
+class Conventions(Protocol):
+    """What reading a checkpoint needs to know of a model family."""
+
+    @property
+    def folder(self) -> FolderConventions: ...
+
+    @property
+    def gguf(self) -> GgufConventions | None: ...
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, of which only the headers have been read."""
+
     path: Path  # a folder or a GGUF file
     config: Config
     weights: WeightStore
@@ -30,8 +49,10 @@ class Checkpoint:
     metadata: Config | None  # a GGUF file's
 
     def quantized(self, quantization: str | None) -> "Checkpoint":
-        """With its float matrices quantized as they are read."""
-        return replace(self, weights=replace(self.weights, target=TARGETS[quantization])) if quantization else self
+        """Returns the checkpoint with its float matrices quantized to this type as they are read."""
+        if not quantization:
+            return self
+        return replace(self, weights=replace(self.weights, target=TARGETS[quantization]))
 
 
 def locate(
@@ -41,47 +62,73 @@ def locate(
     weights: bool = True,
     headers_into: Path | None = None,
 ) -> Path:
-    """A local path as it is, or a Hub id (`repo` or `repo:QUANTIZATION`) once it is downloaded. With `headers_into`,
-    the download goes to that folder, and its weight files are empty behind their headers."""
+    """Returns a local path as it is, or downloads a Hub id (`repo` or `repo:QUANTIZATION`) and returns its path.
+
+    With `headers_into`, the download goes to that folder, and its weight files are empty behind their headers.
+    """
     if not isinstance(model, str | os.PathLike) or not model:
         raise BraidError(f"the model must be a path or a Hub id, not {model!r}")
     path = Path(os.path.expanduser(model))
     if os.path.exists(path):
         return path
-    match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if not match or os.path.islink(path) or match[1].endswith((".gguf", ".safetensors")):
+    hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    if not hub_id or os.path.islink(path) or hub_id["repo"].endswith((".gguf", ".safetensors")):
         raise BraidError(f"{model}: no such file or folder{why_missing(path)}")
     from braid.checkpoint.hub import download  # a local model never imports a network client
 
-    return download(match[1], match[2], revision, weights, headers_into)
+    return download(hub_id["repo"], hub_id["quantization"], revision, weights, headers_into)
 
 
-def open_folder(folder: Path, config: Config, named: Path | None) -> WeightStore:
-    tensors = read_folder(folder, config, named, mimo_scales)
-    return WeightStore(str(folder), tensors, name_map(config, tensors), OTHER_PARTS)
-
-
-def open_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None, allow_bare: bool = False) -> Checkpoint:
-    """Reads headers only. A *bare* checkpoint is a config with no weights."""
-    overrides = overrides or {}
-    if path.is_dir() and not any(path.glob("model*.safetensors*")) and (files := sorted(path.glob("*.gguf"))):
-        files = [file for file in files if not file.name.startswith(("mtp-", "mmproj"))] or files
-        if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
-            raise BraidError(f"{path} holds several models; name one of {', '.join(file.name for file in files)}")
-        path = files[0]
+def read_checkpoint(
+    path: Path, families: Mapping[str, Conventions], overrides: Mapping[str, Any], allow_bare: bool
+) -> Checkpoint:
+    """Opens a folder or a file, given the conventions of each model type. A *bare* checkpoint is a config alone."""
+    if path.is_dir() and not any(path.glob("model*.safetensors*")):
+        path = _only_gguf_in(path) or path
     if path.is_dir() or path.suffix == ".safetensors" or (path.suffix == ".json" and allow_bare):
-        folder, named = (path, None) if path.is_dir() else (path.parent, path)
-        whole = read_config(path if path.suffix == ".json" and named else folder / "config.json")
-        config = text_config(whole, overrides)
-        is_bare = allow_bare and (path.suffix == ".json" if named else not any(folder.glob("*.safetensors")))
-        weights = assume_weights(config) if is_bare else open_folder(folder, config, named)
-        generation = read_config(folder / "generation_config.json", optional=True)
-        generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
-        return Checkpoint(folder, config, weights, generation, None)
+        return _read_folder(path, families, overrides, allow_bare)
+    return _read_gguf(path, families, overrides)
+
+
+def _only_gguf_in(folder: Path) -> Path | None:
+    """Returns the first file of the folder's GGUF model, if it has one. Draft heads and projectors do not count."""
+    files = sorted(folder.glob("*.gguf"))
+    files = [file for file in files if not file.name.startswith(("mtp-", "mmproj"))] or files
+    if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
+        raise BraidError(f"{folder} holds several models; name one of {', '.join(file.name for file in files)}")
+    return files[0] if files else None
+
+
+def _read_folder(
+    path: Path, families: Mapping[str, Conventions], overrides: Mapping[str, Any], allow_bare: bool
+) -> Checkpoint:
+    """Opens a safetensors folder, given as itself or by one of its files."""
+    named = None if path.is_dir() else path
+    folder = path.parent if named else path
+    names_config = named is not None and named.suffix == ".json"
+    whole = read_config(path if names_config else folder / "config.json")
+
+    model_type, conventions = _find_family(whole.overridden(overrides).text("model_type"), families)
+    config = text_config(whole, conventions, overrides).overridden({"model_type": model_type})
+    is_bare = allow_bare and (names_config or not any(folder.glob("*.safetensors")))
+    weights = assume_weights(config) if is_bare else open_folder(folder, config, named, conventions)
+    generation = read_config(folder / "generation_config.json", optional=True)
+    generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
+    return Checkpoint(folder, config, weights, generation, metadata=None)
+
+
+def _find_family(saved_type: str, families: Mapping[str, Conventions]) -> tuple[str, FolderConventions]:
+    """Returns the model type that runs a folder, with its conventions. An unknown type is refused when it is built."""
+    for model_type, family in families.items():
+        if saved_type == model_type or saved_type in family.folder.containers:
+            return model_type, family.folder
+    return saved_type, FolderConventions()
+
+
+def _read_gguf(path: Path, families: Mapping[str, Conventions], overrides: Mapping[str, Any]) -> Checkpoint:
     metadata, tensors = read_gguf(path)
-    defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for ours, theirs in _GGUF_SAMPLING.items()}
-    defaults["repetition_penalty"] = metadata.values.get("general.sampling.penalty_repeat")
-    ends = (metadata.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
-    defaults["eos_token_id"] = [token for token in ends if token is not None]
-    config, weights = translate(metadata, tensors)
-    return Checkpoint(path, config.overridden(overrides), weights, Config(defaults, metadata.source), metadata)
+    conventions = {model_type: family.gguf for model_type, family in families.items() if family.gguf}
+    config, weights = translate(metadata, tensors, conventions)
+    generation = {ours: metadata.values.get(theirs) for ours, theirs in _GGUF_SAMPLING_KEYS.items()}
+    generation["eos_token_id"] = [metadata.values[key] for key in _GGUF_END_KEYS if key in metadata]
+    return Checkpoint(path, config.overridden(overrides), weights, Config(generation, metadata.source), metadata)

@@ -4,7 +4,7 @@ import functools
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +15,8 @@ from braid.checkpoint.requantize import requantize
 from braid.checkpoint.weight import Weight
 from braid.core.stack import Stack
 from braid.errors import BraidError
+
+MTP_PART = "the MTP head"  # one of a store's `other_parts`
 
 _MAX_TENSORS = 2**19
 
@@ -68,7 +70,7 @@ class WeightStore:
         if self.assumed:
             weight, _ = make(0)
             self._record_experts(module, count, [(weight, count)], with_bias=())
-            return _stack(make, (0,) * count)
+            return Stack(make, (0,) * count)
 
         labels: dict[tuple[Format, bool, Format | None], int] = {}  # all have the same shape
         kinds = []
@@ -80,7 +82,7 @@ class WeightStore:
             if bias:
                 with_bias.append(number)
 
-        stack = _stack(make, kinds)
+        stack = Stack(make, kinds)
         census = []
         for (weight, bias), num_experts in stack.census():
             census.append((weight, num_experts))
@@ -230,13 +232,3 @@ def _expert_names(
         yield stored_name(f"{prefix}{number}.{module}.weight")
     for number in with_bias:
         yield stored_name(f"{prefix}{number}.{module}.bias")
-
-
-@functools.lru_cache(maxsize=1)
-def _numbers(count: int) -> tuple[int, ...]:
-    return tuple(range(count))
-
-
-def _stack(make: Callable[[int], WeightAndBias], kinds: Sequence[int]) -> Stack[WeightAndBias]:
-    """Returns a stack that shares its experts' numbers with the others. Each number above 256 is an object."""
-    return Stack(make, kinds).select(_numbers(len(kinds)))

@@ -15,7 +15,6 @@ from braid.core.batch import PAGE_TOKENS, Unit
 from braid.core.system import format_bytes
 from braid.errors import BraidError
 from braid.models import open_checkpoint
-from braid.ops import KVState, State
 from braid.ops.sharding import RankLayout
 from braid.runtime.budget import Budget, footprint_of
 from braid.runtime.plan import Plan
@@ -57,7 +56,7 @@ def _gather_facts(plan: Plan) -> Facts:
     length = plan.options.max_model_len or min(plan.model.context_length, _DEFAULT_LENGTH)
     return {
         "architecture": plan.checkpoint.config.text("model_type"),
-        "layers": dict(Counter(map(_layer_kind, plan.share.mixer_states))),
+        "layers": dict(Counter(state.label for state in plan.share.mixer_states)),
         "experts": _expert_facts(plan.share),
         "parameters": num_parameters,
         "vocabulary": plan.model.vocab_size,
@@ -103,14 +102,6 @@ def _needs_by_rank(plan: Plan) -> list[MemoryNeeds]:
     for stage in range(layout.pipeline_size):
         fill([rank for rank in layout.expert_ranks(stage) if rank < num_distinct])
     return [known[rank % num_distinct] for rank in range(layout.size)]
-
-
-def _layer_kind(state: State) -> str:
-    if not isinstance(state, KVState):
-        return "DeltaNet"
-    if state.window is None:
-        return "full attention"
-    return f"window of {state.window}"
 
 
 def _expert_facts(share: ModelShare) -> Facts | list[Any]:

@@ -23,7 +23,7 @@ class Stack(Sequence[Item], Generic[Item]):
         """`make(number)` gives the item of that expert, and `kinds[number]` is any label of its kind."""
         self.make = make
         self.kinds = tuple(kinds)
-        self.numbers = tuple(range(len(kinds)))  # the expert at each index, which only `select` changes
+        self.numbers: Sequence[int] = range(len(kinds))  # the expert at each index, which only `select` changes
         self._kept: dict[int, Item] = {}
 
     @staticmethod
@@ -49,8 +49,8 @@ class Stack(Sequence[Item], Generic[Item]):
 
     def select(self, numbers: Sequence[int]) -> "Stack[Item]":
         """Returns a view of these experts, which may repeat. It shares the items that indexing has kept."""
-        view = Stack(self.make, self.kinds)
-        view.numbers = tuple(numbers)
+        view = Stack(self.make, self.kinds)  # a tuple is not copied
+        view.numbers = numbers
         view._kept = self._kept
         return view
 
@@ -59,7 +59,7 @@ class Stack(Sequence[Item], Generic[Item]):
         distinct = dict.fromkeys(self.numbers)
         counts = Counter(self.kinds[number] for number in distinct)
         examples = {self.kinds[number]: number for number in distinct}
-        return [(self.make(number), counts[kind]) for kind, number in examples.items()]
+        return [(self._kept.get(number) or self.make(number), counts[kind]) for kind, number in examples.items()]
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -6,105 +6,126 @@ import numpy as np
 
 from braid.checkpoint import Config, Weight, WeightStore
 from braid.checkpoint.formats import Floats
-from braid.core.batch import Batch
+from braid.core.batch import Batch, Rows
 from braid.errors import BraidError
-from braid.layers.rope import build_rope, rope_parameters
-from braid.layers.sharded import Inputs, head_rows, needed_heads, some_outputs
-from braid.layers.weights import linear, norm
-from braid.ops import KVState, Linear, Ops, Rope, State, Tensor
+from braid.layers.block import Mixer
+from braid.layers.rope import read_rope
+from braid.layers.sharded import RowParallelLinear, head_outputs, needed_key_heads, some_outputs
+from braid.layers.weights import NormSpec, linear, rms_norm
+from braid.ops import KVState, Linear, Ops, Rope, Tensor
 from braid.ops.sharding import RankLayout
 
-MAX_HEADS, MAX_HEAD_WIDTH = 1024, 4096
+MAX_HEADS = 1024
+MAX_HEAD_WIDTH = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    input_width: int
+    output_width: int
     num_heads: int
     num_kv_heads: int
     key_width: int
     value_width: int
-    scale: float
-    rope: Rope
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool = False
-    output_gate: bool = False  # q_proj holds [query | gate] for each head
+    scale: float  # of the scores
+    rope: Rope  # layers that share this object share their cosines and sines
+    has_qkv_bias: bool = False
+    has_output_bias: bool = False
+    qk_norm: NormSpec | None = None  # of each query head and each key head, before RoPE
+    has_output_gate: bool = False  # q_proj holds [query | gate] for each head
     value_scale: float = 1.0
-    window: int | None = None
-    sinks: bool = False
-    input_width: int | None = None  # if not the hidden size
-    first_position: int = 0
+    window: int | None = None  # the keys that a query sees, its own included
+    sinks_name: str | None = None  # of the tensor with each head's sink, if there is one
+    first_position: int = 0  # a draft head has no keys for the first positions
 
     @classmethod
     def read(cls, config: Config) -> "AttentionSpec":
-        num_heads, bias = config.integer("num_attention_heads", high=MAX_HEADS), config.flag("attention_bias", False)
-        width = config.integer("head_dim", config.integer("hidden_size") // num_heads, high=MAX_HEAD_WIDTH)
+        """Reads plain attention from the keys that transformers' models have in common."""
+        hidden_size = config.integer("hidden_size")
+        num_heads = config.integer("num_attention_heads", high=MAX_HEADS)
+        key_width = config.integer("head_dim", hidden_size // num_heads, high=MAX_HEAD_WIDTH)
+        has_bias = config.flag("attention_bias", False)
         return cls(
+            input_width=hidden_size,
+            output_width=hidden_size,
             num_heads=num_heads,
             num_kv_heads=config.integer("num_key_value_heads", num_heads),
-            key_width=width,
-            value_width=config.integer("v_head_dim", width, high=MAX_HEAD_WIDTH),
-            scale=width**-0.5,
-            rope=build_rope(rope_parameters(config), width),
-            qkv_bias=bias,
-            output_bias=bias,
+            key_width=key_width,
+            value_width=config.integer("v_head_dim", key_width, high=MAX_HEAD_WIDTH),
+            scale=key_width**-0.5,
+            rope=read_rope(config, key_width),
+            has_qkv_bias=has_bias,
+            has_output_bias=has_bias,
         )
 
 
-def _cache_scales(weights: WeightStore, name: str, num_heads: int, own: list[int]) -> Weight | None:
-    """They are read, and so checked, only for an FP8 cache."""
-    if (stored := weights.take_numbers(name)) is None:
+class Attention(Mixer):
+    """Each rank has an equal share of the query heads, and the KV heads that those read."""
+
+    def __init__(self, weights: WeightStore, spec: AttentionSpec, layout: RankLayout) -> None:
+        if spec.num_heads % spec.num_kv_heads:
+            raise BraidError(
+                f"{weights.source}: {spec.num_heads} query heads cannot share {spec.num_kv_heads} KV heads"
+            )
+        heads = layout.heads(spec.num_heads, "attention heads")
+        kv_heads = needed_key_heads([head * spec.num_kv_heads // spec.num_heads for head in heads])
+        self.spec = spec
+
+        def projection(name: str, num_outputs: int, scale: float = 1.0) -> Linear:
+            return linear(weights.scope(name), num_outputs, spec.input_width, has_bias=spec.has_qkv_bias, scale=scale)
+
+        # The query, and then the gate if there is one.
+        num_parts = 2 if spec.has_output_gate else 1
+        q_proj = projection("q_proj", spec.num_heads * num_parts * spec.key_width)
+        self.query_projections = [
+            some_outputs(q_proj, head_outputs([num_parts * head + part for head in heads], spec.key_width))
+            for part in range(num_parts)
+        ]
+        k_proj = projection("k_proj", spec.num_kv_heads * spec.key_width)
+        v_proj = projection("v_proj", spec.num_kv_heads * spec.value_width, spec.value_scale)
+        self.k_proj = some_outputs(k_proj, head_outputs(kv_heads, spec.key_width))
+        self.v_proj = some_outputs(v_proj, head_outputs(kv_heads, spec.value_width))
+        num_values = spec.num_heads * spec.value_width
+        o_proj = linear(weights.scope("o_proj"), spec.output_width, num_values, has_bias=spec.has_output_bias)
+        self.o_proj = RowParallelLinear(o_proj, layout)
+
+        self.q_norm = rms_norm(weights.scope("q_norm"), spec.qk_norm) if spec.qk_norm else None
+        self.k_norm = rms_norm(weights.scope("k_norm"), spec.qk_norm) if spec.qk_norm else None
+        self.sinks = weights.take(spec.sinks_name, spec.num_heads).slice_columns(heads) if spec.sinks_name else None
+        self.state = KVState(
+            num_heads=len(kv_heads),
+            key_width=spec.key_width,
+            value_width=spec.value_width,
+            window=spec.window,
+            key_scales=_cache_scales(weights, "k_scale", spec.num_kv_heads, kv_heads),
+            value_scales=_cache_scales(weights, "v_scale", spec.num_kv_heads, kv_heads),
+            first_position=spec.first_position,
+        )
+        self.states = [self.state]
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
+        if batch.output_rows is Rows.LOGITS:  # every token needs its key and value, but only these rows a query
+            q, *gate = ops.linear(ops.take_logit_rows(x, batch), *self.query_projections)
+            k, v = ops.linear(x, self.k_proj, self.v_proj)
+        else:
+            q, *gate, k, v = ops.linear(x, *self.query_projections, self.k_proj, self.v_proj)
+        q = ops.rope(q, self.spec.rope, batch, self.q_norm)
+        k = ops.rope(k, self.spec.rope, batch.with_output_rows(Rows.TOKENS), self.k_norm)
+        y = ops.attention(q, k, v, self.state, batch, self.spec.scale, self.sinks)
+        if gate:
+            y = ops.sigmoid_gate(y, gate[0])
+        return self.o_proj(ops, y)
+
+
+def _cache_scales(weights: WeightStore, name: str, num_heads: int, own_heads: list[int]) -> Weight | None:
+    """Takes the scales of an FP8 cache for this rank's heads, if there are any. They are checked when they are read."""
+    stored = weights.take_numbers(name)
+    if stored is None:
         return None
 
     def for_each_head(scales: Floats) -> Floats:
         if len(scales) not in (1, num_heads) or not (np.isfinite(scales) & (scales > 0)).all():
             raise BraidError(f"{weights.source}: {stored.name} must be one positive number, or one for each KV head")
-        return np.broadcast_to(scales, num_heads)[own]
+        return np.broadcast_to(scales, num_heads)[own_heads]
 
-    return stored.map(for_each_head, (len(own),))
-
-
-class Attention:
-    def __init__(self, weights: WeightStore, config: Config, layout: RankLayout, spec: AttentionSpec) -> None:
-        if spec.num_heads % spec.num_kv_heads:
-            raise BraidError(f"{config.source}: {spec.num_heads} query heads cannot share {spec.num_kv_heads} KV heads")
-        hidden, heads = config.integer("hidden_size"), layout.heads(spec.num_heads, "attention heads")
-        kv_heads = needed_heads([head * spec.num_kv_heads // spec.num_heads for head in heads])
-
-        def whole(name: str, num_outputs: int, scale: float = 1.0) -> Linear:
-            return linear(weights.scope(name), num_outputs, spec.input_width or hidden, spec.qkv_bias, scale)
-
-        self.spec, step = spec, 2 if spec.output_gate else 1
-        queries = whole("q_proj", spec.num_heads * step * spec.key_width)
-        self.projections = [
-            some_outputs(queries, head_rows([step * head + half for head in heads], spec.key_width))
-            for half in range(step)
-        ]
-        for name, width, scale in (("k_proj", spec.key_width, 1.0), ("v_proj", spec.value_width, spec.value_scale)):
-            self.projections.append(
-                some_outputs(whole(name, spec.num_kv_heads * width, scale), head_rows(kv_heads, width))
-            )
-        self.o_proj = Inputs(
-            linear(weights.scope("o_proj"), hidden, spec.num_heads * spec.value_width, spec.output_bias), layout
-        )
-        self.q_norm, self.k_norm = (
-            norm(weights.scope(name), config, spec.key_width) if spec.qk_norm else None for name in ("q_norm", "k_norm")
-        )
-        self.sinks = weights.take("attention_sink_bias", spec.num_heads).slice_columns(heads) if spec.sinks else None
-        key_scales, value_scales = (
-            _cache_scales(weights, f"{side}_scale", spec.num_kv_heads, kv_heads) for side in "kv"
-        )
-        self.state = KVState(
-            len(kv_heads), spec.key_width, spec.value_width, spec.window, key_scales, value_scales, spec.first_position
-        )
-        self.states: list[State] = [self.state]
-
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
-        if is_last:
-            q, *gate = ops.linear(ops.take_logit_rows(x, batch), *self.projections[:-2])
-            k, v = ops.linear(x, *self.projections[-2:])
-        else:
-            q, *gate, k, v = ops.linear(x, *self.projections)
-        q, k = ops.rope(q, self.spec.rope, batch, self.q_norm), ops.rope(k, self.spec.rope, batch, self.k_norm)
-        y = ops.attention(q, k, v, self.state, batch, self.spec.scale, self.sinks)
-        return self.o_proj(ops, ops.sigmoid_gate(y, *gate) if gate else y)
+    return stored.map(for_each_head, (len(own_heads),))

@@ -1,167 +1,178 @@
-"""The stack that every family is: embedding, pre-norm layers, output head."""
+"""What surrounds any family's blocks: the embedding, the pipeline's cut, a draft head's taps, and the output head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from braid.checkpoint import Config, WeightStore
-from braid.core.batch import Batch
+from braid.core.batch import Batch, Rows
 from braid.errors import BraidError
-from braid.layers.feed_forward import MixtureOfExperts
+from braid.layers.block import Block
+from braid.layers.experts import MixtureOfExperts
 from braid.layers.rope import context_length
-from braid.layers.sharded import Embedding, Outputs
-from braid.layers.weights import linear, norm
-from braid.ops import Hidden, Norm, Ops, State, Tensor
+from braid.layers.sharded import ColumnParallelLinear, Embedding
+from braid.layers.weights import NormSpec, linear, rms_norm
+from braid.ops import Hidden, Ops, State, Tensor
 from braid.ops.sharding import RankLayout
 
-
-def layer_numbers(config: Config) -> range:
-    return range(config.integer("num_hidden_layers", high=4096))
+MAX_LAYERS = 4096
 
 
-def layer_kinds(config: Config, key: str, names: tuple[str, str], default: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer is of the second kind. A config lists kinds by name, or as 0 and 1."""
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    hidden_size: int
+    num_layers: int
+    vocab_size: int
+    context_length: int
+    norm: NormSpec  # of the hidden state
+    ties_embeddings: bool  # the embedding table is the output head too, unless the checkpoint has one
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @classmethod
+    def read(cls, config: Config) -> "DecoderSpec":
+        return cls(
+            hidden_size=config.integer("hidden_size"),
+            num_layers=config.integer("num_hidden_layers", high=MAX_LAYERS),
+            vocab_size=config.integer("vocab_size"),
+            context_length=context_length(config),
+            norm=NormSpec.read(config),
+            ties_embeddings=config.flag("tie_word_embeddings", False),
+        )
+
+
+def layer_kinds(config: Config, key: str, kinds: Sequence[str], default: Callable[[int], str]) -> list[str]:
+    """Returns the kind of each layer. A config lists them under `key`, by name or by their place in `kinds`.
+
+    Where it has no such list, `default(layer number)` decides.
+    """
+    num_layers = config.integer("num_hidden_layers", high=MAX_LAYERS)
     if key not in config:
-        return list(map(default, layer_numbers(config)))
-    kinds = config.items(key, object, len(layer_numbers(config)))
-    if unknown := [kind for kind in kinds if kind not in (*names, 0, 1)]:
-        raise BraidError(f"{config.source}: {key} has {unknown[0]!r}; the choices are {', '.join(names)}")
-    return [kind in (names[1], 1) for kind in kinds]
+        return [default(number) for number in range(num_layers)]
+    named = []
+    for entry in config.items(key, object, num_layers):
+        if entry in range(len(kinds)):
+            entry = kinds[int(entry)]
+        if entry not in kinds:
+            raise BraidError(f"{config.source}: {key} has {entry!r}; the choices are {', '.join(kinds)}")
+        named.append(entry)
+    return named
 
 
-class Mixer(Protocol):
-    """The half of a layer that looks at other tokens, through the state that it declares."""
+class DraftModule(Protocol):
+    """Predicts the token after position p, from token p and the hidden state of position p - shift.
 
-    states: list[State]
+    Its keys for that pair are stored at position p, so that a page depends on no later token and can be shared.
+    """
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
-        """In the last layer only the logit rows need a result, since nothing after it looks at the others."""
+    @property
+    def shift(self) -> int: ...
 
-
-class FeedForward(Protocol):
-    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Layer:
-    input_norm: Norm
-    mixer: Mixer
-    mlp_norm: Norm
-    mlp: FeedForward
-    residual_scale: float = 1.0
-
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
-        mixed = self.mixer(ops, ops.norm(x, self.input_norm), batch, is_last)
-        x = ops.add(ops.take_logit_rows(x, batch) if is_last else x, mixed, self.residual_scale)
-        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)), self.residual_scale)
-
-
-class DraftStage(Protocol):
-    """Predicts the token after position p from token p and the hidden state of position p - shift. Its keys for that
-    pair are at position p, so that a page depends on no later token and can be shared."""
-
-    shift: int
-    layer: Layer
+    @property
+    def block(self) -> Block: ...
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
-        """Gives the logit rows' logits, and saves what stands in for their hidden states."""
+        """Returns the logits of the logit rows, and saves what stands in for their hidden states."""
 
 
 class DraftHead(Protocol):
+    """Guesses tokens from hidden states that it taps from the model."""
+
     hidden: Hidden
-    taps: list[int]  # the layers whose inputs it reads; the number of layers stands for their output
+    taps: list[int]  # the layers whose inputs it reads; the number of layers stands for the last one's output
 
     @property
-    def modules(self) -> Sequence[DraftStage]:
-        """One for each draft. The last also makes any further ones."""
+    def modules(self) -> Sequence[DraftModule]:
+        """One module for each draft. The last one also makes any further drafts."""
 
-    def observe(self, ops: Ops[Tensor], streams: list[Tensor]) -> Tensor:
-        """The hidden state, from the tapped ones."""
+    def observe(self, ops: Ops[Tensor], tapped: list[Tensor]) -> Tensor:
+        """Returns the hidden state that the modules read, made from the tapped ones."""
 
 
 class Decoder:
-    """It describes all layers, and runs those of its stage. The last stage has the output head and the draft head."""
+    """A whole model. It describes all layers, and runs those of its pipeline stage.
+
+    The last stage has the output head and the draft head.
+    """
 
     def __init__(
-        self,
-        weights: WeightStore,
-        config: Config,
-        layout: RankLayout,
-        halves: Callable[[WeightStore, int], tuple[Mixer, FeedForward]],  # of the layer with these weights and number
-        *,
-        embedding_scale: float = 1.0,
-        residual_scale: float = 1.0,
-        logit_scale: float = 1.0,
+        self, weights: WeightStore, spec: DecoderSpec, layout: RankLayout, block: Callable[[WeightStore, int], Block]
     ) -> None:
-        hidden = config.integer("hidden_size")
-        self.vocab_size, self.context_length = config.integer("vocab_size"), context_length(config)
-        self.embedding_scale = embedding_scale
+        """`block(weights, number)` makes one layer, from its own scope of the weights."""
+        self.spec = spec
+        self.vocab_size = spec.vocab_size
+        self.context_length = spec.context_length
+        self.own_layers = layout.layers(spec.num_layers)
         self.draft_head: DraftHead | None = None
-        self.own = layout.layers(len(layer_numbers(config)))
-        self.embedding = Embedding(
-            weights.take("model.embed_tokens.weight", self.vocab_size, hidden), layout, logit_scale
-        )
-        self.layers = []
-        for number in layer_numbers(config):
-            scope = weights.scope(f"model.layers.{number}")
-            mixer, mlp = halves(scope, number)
-            input_norm = norm(scope.scope("input_layernorm"), config, hidden)
-            self.layers.append(
-                Layer(
-                    input_norm,
-                    mixer,
-                    norm(scope.scope("post_attention_layernorm"), config, hidden),
-                    mlp,
-                    residual_scale,
-                )
-            )
-        self.norm = norm(weights.scope("model.norm"), config, hidden)
-        self.head: Outputs = self.embedding
-        if not config.flag("tie_word_embeddings", False) or "lm_head.weight" in weights:
-            self.head = Outputs(linear(weights.scope("lm_head"), self.vocab_size, hidden, scale=logit_scale), layout)
+
+        table = weights.take("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        self.embedding = Embedding(table, layout, spec.logit_scale)
+        self.blocks = [block(weights.scope(f"model.layers.{number}"), number) for number in range(spec.num_layers)]
+        self.norm = rms_norm(weights.scope("model.norm"), spec.norm)
+        self.head: ColumnParallelLinear = self.embedding
+        if not spec.ties_embeddings or "lm_head.weight" in weights:
+            head = linear(weights.scope("lm_head"), spec.vocab_size, spec.hidden_size, scale=spec.logit_scale)
+            self.head = ColumnParallelLinear(head, layout)
 
     @property
-    def draft_modules(self) -> Sequence[DraftStage]:
-        """Those that this rank runs."""
-        return self.draft_head.modules if self.draft_head and self.own.stop == len(self.layers) else ()
+    def is_last_stage(self) -> bool:
+        return self.own_layers.stop == len(self.blocks)
 
     @property
-    def own_layers(self) -> list[Layer]:
-        return self.layers[self.own.start : self.own.stop] + [stage.layer for stage in self.draft_modules]
+    def draft_modules(self) -> Sequence[DraftModule]:
+        """The modules of the draft head that this rank runs."""
+        return self.draft_head.modules if self.draft_head and self.is_last_stage else ()
+
+    @property
+    def own_blocks(self) -> list[Block]:
+        """The blocks that this rank runs, with those of the draft head."""
+        return [self.blocks[number] for number in self.own_layers] + [module.block for module in self.draft_modules]
 
     @property
     def states(self) -> list[State]:
-        states = [state for layer in self.own_layers for state in layer.mixer.states]
-        return [*states, self.draft_head.hidden] if self.draft_head and self.draft_modules else states
+        """All that this rank keeps in its cache."""
+        states = [state for block in self.own_blocks for state in block.states]
+        if self.draft_head and self.draft_modules:
+            states.append(self.draft_head.hidden)
+        return states
 
     @property
     def mixtures(self) -> dict[int, MixtureOfExperts]:
-        """Of all stages, by layer, without the draft head's."""
-        return {
-            number: layer.mlp for number, layer in enumerate(self.layers) if isinstance(layer.mlp, MixtureOfExperts)
-        }
+        """The experts of all stages by layer, without the draft head's."""
+        return {number: block.mixture for number, block in enumerate(self.blocks) if block.mixture}
 
     def __call__(self, ops: Ops[Tensor], batch: Batch) -> Tensor:
-        """The logits of the batch's logit rows, on the last stage."""
-        head, own, depth = self.draft_head, self.own, len(self.layers)
-        taps = head.taps if head else []
+        """Runs this stage. The last one returns the logits of the batch's logit rows."""
+        head = self.draft_head
+        num_layers = len(self.blocks)
+        first_layer = self.own_layers.start
+        end_layer = self.own_layers.stop
+        taps_output = head is not None and num_layers in head.taps
 
-        def passed(boundary: int) -> list[int]:
-            """The layers whose inputs go from one stage to the next."""
-            return sorted({boundary, *(tap for tap in taps if tap < boundary)})
-
-        if own.start:
-            streams = {number: ops.receive(batch, self.embedding.width) for number in passed(own.start)}
+        # inputs[n] is the residual stream before layer n, kept only where a later stage or the draft head reads it.
+        if first_layer == 0:
+            inputs = {0: self.embedding.look_up(ops, batch, self.spec.embedding_scale)}
         else:
-            streams = {0: self.embedding.look_up(ops, batch, self.embedding_scale)}
-        x, keeps_rows = streams[own.start], depth in taps
-        for number in own:
-            x = self.layers[number](ops, x, batch, is_last=number + 1 == depth and not keeps_rows)
-            streams |= {number + 1: x} if number + 1 in (*taps, own.stop) else {}
-        if own.stop < depth:
-            for number in passed(own.stop):
-                ops.send(streams[number])
+            inputs = {number: ops.receive(batch, self.spec.hidden_size) for number in self._crossing(first_layer)}
+        x = inputs[first_layer]
+        kept = self._crossing(end_layer)
+        for number in self.own_layers:
+            is_last_use = number == num_layers - 1 and not taps_output
+            x = self.blocks[number](ops, x, batch.with_output_rows(Rows.LOGITS if is_last_use else Rows.TOKENS))
+            if number + 1 in kept:
+                inputs[number + 1] = x
+
+        if not self.is_last_stage:
+            for number in kept:
+                ops.send(inputs[number])
             return x
         if head:
-            ops.save_hidden(head.observe(ops, [streams[number] for number in taps]), head.hidden, batch)
-        return self.head(ops, ops.norm(ops.take_logit_rows(x, batch) if keeps_rows else x, self.norm))
+            ops.save_hidden(head.observe(ops, [inputs[number] for number in head.taps]), head.hidden, batch)
+        if taps_output:
+            x = ops.take_logit_rows(x, batch)
+        return self.head(ops, ops.norm(x, self.norm))
+
+    def _crossing(self, cut: int) -> list[int]:
+        """Returns the layers whose inputs are needed past a cut before this layer: its own, and the earlier taps."""
+        taps = self.draft_head.taps if self.draft_head else []
+        return sorted({cut, *(tap for tap in taps if tap < cut)})

@@ -1,75 +1,106 @@
 """Gated DeltaNet: a short convolution, then a matrix of associations that each token decays, corrects and reads."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from braid.checkpoint import Config, WeightStore
+from braid.checkpoint import WeightStore
 from braid.core.batch import Batch
 from braid.errors import BraidError
-from braid.layers.sharded import Inputs, Rows, head_rows, needed_heads, some_outputs
-from braid.layers.weights import linear
-from braid.ops import Conv, DeltaRule, Linear, Norm, Ops, State, Tensor
+from braid.layers.block import Mixer, output_rows
+from braid.layers.sharded import Indices, RowParallelLinear, head_outputs, needed_key_heads, some_outputs
+from braid.layers.weights import NormSpec, linear, rms_norm
+from braid.ops import Conv, DeltaRule, Linear, Ops, Tensor
 from braid.ops.sharding import RankLayout
 
-
-def _parts(widths: list[int], num_groups: int = 1) -> list[Rows]:
-    """The rows of each part of a fused matrix that is made of groups, each with an equal piece of every part."""
-    rows = np.arange(sum(widths)).reshape(num_groups, -1)
-    return [part.ravel() for part in np.split(rows, np.cumsum(widths[:-1]) // num_groups, axis=1)]
+_CONVOLVED = "qkv"
 
 
-def _projections(weights: WeightStore, hidden: int, widths: list[int], num_key_heads: int) -> list[tuple[Linear, Rows]]:
-    """Where q, k, v, z, b and a are stored. Qwen3-Next groups them by key head, and Qwen3.5 does not."""
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    hidden_size: int
+    num_key_heads: int
+    num_value_heads: int
+    key_width: int
+    value_width: int
+    num_taps: int  # of the convolution
+    norm_eps: float
+    tiled: bool = False  # as in `DeltaRule`
 
-    def stored(name: str, parts: slice, num_groups: int = 1) -> list[tuple[Linear, Rows]]:
-        layer = linear(weights.scope(name), sum(widths[parts]), hidden)
-        return [(layer, rows) for rows in _parts(widths[parts], num_groups)]
-
-    if weights.has_module("in_proj_qkvz"):
-        qkvz = stored("in_proj_qkvz", slice(0, 4), num_key_heads)
-    else:
-        qkvz = stored("in_proj_qkv", slice(0, 3)) + stored("in_proj_z", slice(3, 4))
-    if weights.has_module("in_proj_ba"):
-        return qkvz + stored("in_proj_ba", slice(4, 6), num_key_heads)
-    return qkvz + stored("in_proj_b", slice(4, 5)) + stored("in_proj_a", slice(5, 6))
+    @property
+    def widths(self) -> dict[str, int]:
+        """The width of each projection, by its letter: query, key, value, output gate, beta's input, decay's input."""
+        keys = self.num_key_heads * self.key_width
+        values = self.num_value_heads * self.value_width
+        return {"q": keys, "k": keys, "v": values, "z": values, "b": self.num_value_heads, "a": self.num_value_heads}
 
 
-class DeltaNet:
-    def __init__(self, weights: WeightStore, config: Config, layout: RankLayout) -> None:
-        hidden, num_taps = config.integer("hidden_size"), config.integer("linear_conv_kernel_dim", 4, low=2, high=8)
-        key_heads, value_heads, key_width, value_width = (
-            config.integer(f"linear_{key}", high=512)
-            for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
-        )
-        if value_heads % key_heads:
-            raise BraidError(f"{config.source}: {value_heads} value heads cannot share {key_heads} key heads")
-        config.choice("hidden_act", ("silu",), "silu")  # the convolution's too
-        tiled = config.flag("linear_tiled_value_heads", False)
-        values = layout.heads(value_heads, "DeltaNet value heads")
-        keys = needed_heads([head % key_heads if tiled else head * key_heads // value_heads for head in values], tiled)
-        widths = [key_heads * key_width] * 2 + [value_heads * value_width] * 2 + [value_heads] * 2
-        own = [head_rows(keys, key_width)] * 2 + [head_rows(values, value_width)] * 2 + [head_rows(values, 1)] * 2
+class DeltaNet(Mixer):
+    """Each rank has an equal share of the value heads, and the key heads that those read."""
 
-        self.projections = [
-            some_outputs(layer, rows[mine])
-            for (layer, rows), mine in zip(_projections(weights, hidden, widths, key_heads), own, strict=True)
-        ]
-        taps = weights.take("conv1d.weight", sum(widths[:3]), 1, num_taps)
-        self.convs = [Conv(taps.reorder(rows[mine])) for rows, mine in zip(_parts(widths[:3]), own[:3], strict=True)]
+    def __init__(self, weights: WeightStore, spec: DeltaNetSpec, layout: RankLayout) -> None:
+        if spec.num_value_heads % spec.num_key_heads:
+            raise BraidError(
+                f"{weights.source}: {spec.num_value_heads} value heads cannot share {spec.num_key_heads} key heads"
+            )
+        value_heads = layout.heads(spec.num_value_heads, "DeltaNet value heads")
+        if spec.tiled:
+            partners = [head % spec.num_key_heads for head in value_heads]
+        else:
+            partners = [head * spec.num_key_heads // spec.num_value_heads for head in value_heads]
+        key_heads = needed_key_heads(partners, tiled=spec.tiled)
+
+        own_keys = head_outputs(key_heads, spec.key_width)
+        own_values = head_outputs(value_heads, spec.value_width)
+        own_heads = head_outputs(value_heads, 1)
+        own = {"q": own_keys, "k": own_keys, "v": own_values, "z": own_values, "b": own_heads, "a": own_heads}
+
+        stored = _find_projections(weights, spec)
+        self.projections = [some_outputs(layer, outputs[own[letter]]) for letter, (layer, outputs) in stored.items()]
+        channels = _outputs_by_letter(spec, _CONVOLVED, num_groups=1)
+        taps = weights.take("conv1d.weight", sum(map(len, channels.values())), 1, spec.num_taps)
+        self.convs = [Conv(taps.reorder(channels[letter][own[letter]])) for letter in _CONVOLVED]
         self.rule = DeltaRule(
-            num_key_heads=len(keys),
-            key_width=key_width,
-            value_width=value_width,
-            rates=weights.take("A_log", value_heads).map(np.exp).slice_columns(values),
-            rate_biases=weights.take("dt_bias", value_heads).slice_columns(values),
-            tiled=tiled,
+            num_key_heads=len(key_heads),
+            key_width=spec.key_width,
+            value_width=spec.value_width,
+            rates=weights.take("A_log", spec.num_value_heads).map(np.exp).slice_columns(value_heads),
+            rate_biases=weights.take("dt_bias", spec.num_value_heads).slice_columns(value_heads),
+            tiled=spec.tiled,
         )
-        self.norm = Norm(weights.take("norm.weight", value_width), config.number("rms_norm_eps", 1e-6, low=0))
-        self.out_proj = Inputs(linear(weights.scope("out_proj"), hidden, widths[2]), layout)
-        self.states: list[State] = [*self.convs, self.rule]
+        self.norm = rms_norm(weights.scope("norm"), NormSpec(width=spec.value_width, eps=spec.norm_eps))
+        self.out_proj = RowParallelLinear(linear(weights.scope("out_proj"), spec.hidden_size, spec.widths["v"]), layout)
+        self.states = [self.rule, *self.convs]
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch, is_last: bool) -> Tensor:
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
         *qkv, z, b, a = ops.linear(x, *self.projections)
-        q, k, v = (ops.causal_conv(each, conv, batch) for each, conv in zip(qkv, self.convs, strict=True))
+        q, k, v = (ops.causal_conv(part, conv, batch) for part, conv in zip(qkv, self.convs, strict=True))
         y = ops.delta_rule(q, k, v, a, b, self.rule, batch)
         y = ops.silu_gate(ops.norm(y, self.norm), z)
-        return self.out_proj(ops, ops.take_logit_rows(y, batch) if is_last else y)
+        return self.out_proj(ops, output_rows(ops, y, batch))
+
+
+def _find_projections(weights: WeightStore, spec: DeltaNetSpec) -> dict[str, tuple[Linear, Indices]]:
+    """Returns, for q, k, v, z, b and a, the stored layer that computes it and which outputs of that layer it is.
+
+    A layer is named by its letters. `in_proj_qkvz` and `in_proj_ba` group their outputs by key head, and the others do
+    not.
+    """
+    layers = ["qkvz"] if weights.has_module("in_proj_qkvz") else ["qkv", "z"]
+    layers += ["ba"] if weights.has_module("in_proj_ba") else ["b", "a"]
+    found = {}
+    for letters in layers:
+        num_outputs = sum(spec.widths[letter] for letter in letters)
+        layer = linear(weights.scope(f"in_proj_{letters}"), num_outputs, spec.hidden_size)
+        num_groups = spec.num_key_heads if letters in ("qkvz", "ba") else 1
+        for letter, outputs in _outputs_by_letter(spec, letters, num_groups).items():
+            found[letter] = (layer, outputs)
+    return found
+
+
+def _outputs_by_letter(spec: DeltaNetSpec, letters: str, num_groups: int) -> dict[str, Indices]:
+    """Returns the outputs of each projection in a fused layer, whose groups each have an equal piece of all of them."""
+    widths = [spec.widths[letter] for letter in letters]
+    by_group = np.arange(sum(widths)).reshape(num_groups, -1)
+    pieces = np.split(by_group, np.cumsum(widths[:-1], dtype=int) // num_groups, axis=1)
+    return {letter: piece.ravel() for letter, piece in zip(letters, pieces, strict=True)}

@@ -1,4 +1,4 @@
-"""Rotary position embeddings and the scalings that stretch them over a longer context."""
+"""Rotary position embeddings, and the scalings that stretch them over a longer context."""
 
 import math
 
@@ -9,76 +9,94 @@ from braid.checkpoint import Config
 from braid.errors import BraidError
 from braid.ops import Rope
 
-# "dynamic" differs from "default" only past the model's context. "divisors" is GGUF's form of "llama3".
+Frequencies = NDArray[np.floating]
+
+# transformers' names. "dynamic" differs from "default" only past the model's context. "divisors" is the form in which
+# GGUF stores "llama3": one number for each frequency.
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "divisors")
-
-
-def rope_parameters(config: Config) -> Config:
-    """Older configs keep the theta at the top level, beside a `rope_scaling` that may say `type`."""
-    scaling = config.section("rope_scaling")
-    parameters = scaling.with_defaults(rope_type=scaling.values.get("type")).with_defaults(
-        **config.section("rope_parameters").values
-    )
-    outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    return parameters.with_defaults(
-        rope_type=parameters.values.get("type"), **{key: config.values.get(key) for key in outer}
-    ).with_defaults(original_max_position_embeddings=config.values.get("max_position_embeddings"))
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_MAX_CONTEXT = 2**24
 
 
 def context_length(config: Config) -> int:
-    parameters, length = rope_parameters(config), config.integer("max_position_embeddings")
-    if parameters.text("rope_type", "default") in ("linear", "yarn"):
-        stretched = parameters.integer("original_max_position_embeddings") * parameters.number("factor", 1.0)
-        return max(length, min(int(stretched), 2**24))
-    return length
+    """Returns the model's context in tokens, stretched by its RoPE scaling."""
+    length = config.integer("max_position_embeddings")
+    parameters = _gather_parameters(config, config.section("rope_parameters"))
+    if parameters.text("rope_type", "default") not in ("linear", "yarn"):
+        return length
+    stretched = parameters.integer("original_max_position_embeddings") * parameters.number("factor", 1.0)
+    return max(length, min(int(stretched), _MAX_CONTEXT))
 
 
-def build_rope(parameters: Config, head_width: int) -> Rope:
+def read_rope(config: Config, head_width: int, section: Config | None = None) -> Rope:
+    """Reads the RoPE of heads this wide. `section` replaces the config's `rope_parameters`, where layers differ."""
+    parameters = _gather_parameters(config, config.section("rope_parameters") if section is None else section)
     width = int(head_width * parameters.number("partial_rotary_factor", 1.0))
     if width % 2 or not 0 < width <= head_width:
         raise BraidError(f"{parameters.source}: a head of {head_width} cannot have a rotary part of {width}")
     theta = parameters.number("rope_theta", 10000.0, low=1.001)
     powers = theta ** (np.arange(0, width, 2, dtype=np.float32) / width).astype(np.float64)
-    frequencies: NDArray[np.floating] = 1 / powers.astype(np.float32)  # rounded as in training
+    frequencies: Frequencies = 1 / powers.astype(np.float32)  # rounded as in training
     amplitude = 1.0
     match parameters.choice("rope_type", _TYPES, "default"):
         case "linear":
             frequencies = frequencies / parameters.number("factor")
         case "divisors":
-            frequencies = frequencies / np.array(parameters.items("divisors", float, width // 2), np.float32)
+            divisors: Frequencies = np.array(parameters.items("divisors", float, width // 2), np.float32)
+            frequencies = frequencies / divisors
         case "llama3":
-            low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
-            turns = parameters.integer("original_max_position_embeddings") * frequencies / (2 * math.pi)
-            frequencies = _slow(frequencies, parameters, (high - turns) / max(high - low, 1e-9))
+            frequencies = _interpolate(frequencies, parameters, _ramp_by_turns(parameters, frequencies))
         case "yarn":
-            frequencies, amplitude = (
-                _slow(frequencies, parameters, _yarn_ramp(parameters, width, theta)),
-                _yarn_amplitude(parameters),
-            )
+            frequencies = _interpolate(frequencies, parameters, _yarn_ramp(parameters, width, theta))
+            amplitude = _yarn_amplitude(parameters)
     return Rope(head_width, frequencies.astype(np.float32), amplitude)
 
 
-def _slow(frequencies: NDArray[np.floating], parameters: Config, shares: NDArray[np.floating]) -> NDArray[np.float32]:
-    """Blends each frequency with its quotient by the scaling factor."""
-    shares = np.clip(shares, 0, 1)
+def _gather_parameters(config: Config, section: Config) -> Config:
+    """Returns RoPE's keys in one place. Older configs have them at the top level and in a `rope_scaling`."""
+    scaling = config.section("rope_scaling")
+    parameters = scaling.with_defaults(rope_type=scaling.values.get("type")).with_defaults(**section.values)
+    parameters = parameters.with_defaults(rope_type=parameters.values.get("type"))
+    parameters = parameters.with_defaults(**{key: config.values.get(key) for key in _TOP_LEVEL_KEYS})
+    return parameters.with_defaults(original_max_position_embeddings=config.values.get("max_position_embeddings"))
+
+
+def _interpolate(frequencies: Frequencies, parameters: Config, ramp: Frequencies) -> Frequencies:
+    """Slows each frequency by the scaling factor: not at all where the ramp is 0 or less, and fully from 1 on."""
+    shares = np.clip(ramp, 0, 1)
     return np.asarray(frequencies * (1 - shares) + frequencies / parameters.number("factor") * shares, np.float32)
 
 
-def _yarn_ramp(parameters: Config, width: int, theta: float) -> NDArray[np.floating]:
+def _ramp_by_turns(parameters: Config, frequencies: Frequencies) -> Frequencies:
+    """Returns a ramp that is linear in how often each pair turns within the original context."""
+    low = parameters.number("low_freq_factor")
+    high = parameters.number("high_freq_factor")
+    turns = parameters.integer("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    return (high - turns) / max(high - low, 1e-9)
+
+
+def _yarn_ramp(parameters: Config, width: int, theta: float) -> Frequencies:
+    """Returns a ramp that is linear in the pair's number, between the pairs that turn beta_fast and beta_slow times."""
     length = parameters.integer("original_max_position_embeddings")
-    first, last = (  # the pairs that turn this often within the original context
-        width / 2 * math.log(length / (2 * math.pi * turns), theta)
-        for turns in (parameters.number("beta_fast", 32), parameters.number("beta_slow", 1))
-    )
+
+    def pair_that_turns(times: float) -> float:
+        return width / 2 * math.log(length / (2 * math.pi * times), theta)
+
+    first = pair_that_turns(parameters.number("beta_fast", 32))
+    last = pair_that_turns(parameters.number("beta_slow", 1))
     if parameters.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, width - 1)
     return (np.arange(width // 2) - first) / (last - first or 0.001)
 
 
 def _yarn_amplitude(parameters: Config) -> float:
     growth = 0.1 * math.log(max(parameters.number("factor"), 1))
-    above, below = parameters.number("mscale", 0, low=0), parameters.number("mscale_all_dim", 0, low=0)
-    return parameters.number(
-        "attention_factor", (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    )
+    mscale = parameters.number("mscale", 0, low=0)
+    mscale_all_dim = parameters.number("mscale_all_dim", 0, low=0)
+    default = 1 + growth
+    if mscale and mscale_all_dim:
+        default = (1 + growth * mscale) / (1 + growth * mscale_all_dim)
+    return parameters.number("attention_factor", default)

@@ -1,17 +1,34 @@
-"""Takes the weights of the smallest parts from a checkpoint."""
+"""Takes the weights of the smallest parts, products and norms, from a checkpoint."""
+
+from dataclasses import dataclass
 
 from braid.checkpoint import Config, WeightStore
 from braid.ops import Linear, Norm
 
 
-def linear(weights: WeightStore, num_outputs: int, num_inputs: int, bias: bool = False, scale: float = 1.0) -> Linear:
+def linear(
+    weights: WeightStore, num_outputs: int, num_inputs: int, *, has_bias: bool = False, scale: float = 1.0
+) -> Linear:
     weight = weights.take("weight", num_outputs, num_inputs)
-    bias = bias or (weights.is_packed() and "bias" in weights)  # some packers give every layer one
-    return Linear(weight, weights.take("bias", num_outputs) if bias else None, scale)
+    if has_bias or (weights.is_packed() and "bias" in weights):  # some packers give every layer a bias
+        return Linear(weight, weights.take("bias", num_outputs), scale)
+    return Linear(weight, None, scale)
 
 
-def norm(weights: WeightStore, config: Config, width: int) -> Norm:
-    weight = weights.take("weight", width)
-    if config.flag("zero_centred_norms", False):
+@dataclass(frozen=True, kw_only=True)
+class NormSpec:
+    width: int
+    eps: float
+    is_zero_centred: bool = False  # the stored weight is the gain less 1
+
+    @classmethod
+    def read(cls, config: Config) -> "NormSpec":
+        """Reads the norm of the hidden state."""
+        return cls(width=config.integer("hidden_size"), eps=config.number("rms_norm_eps", 1e-6, low=0))
+
+
+def rms_norm(weights: WeightStore, spec: NormSpec) -> Norm:
+    weight = weights.take("weight", spec.width)
+    if spec.is_zero_centred:
         weight = weight.map(lambda values: 1 + values)
-    return Norm(weight, config.number("rms_norm_eps", 1e-6, low=0))
+    return Norm(weight, spec.eps)

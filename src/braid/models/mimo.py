@@ -3,103 +3,276 @@
 Its config comes with the publisher's keys or with transformers'.
 """
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from braid.checkpoint import Config, WeightStore
-from braid.layers.attention import Attention, AttentionSpec
-from braid.layers.decoder import Decoder, FeedForward, Layer, Mixer, layer_kinds
-from braid.layers.feed_forward import DenseMlp, MixtureOfExperts
-from braid.layers.weights import linear, norm
+import numpy as np
+from numpy.typing import NDArray
+
+from braid.checkpoint import Config, Weight, WeightStore
+from braid.checkpoint.formats import Indices
+from braid.checkpoint.gguf.translate import SIGMOID_ROUTING_KEYS, GgufConventions, GgufModel
+from braid.checkpoint.safetensors.conventions import FolderConventions
+from braid.checkpoint.safetensors.packed import ScaleRows, stored_array
+from braid.core.arithmetic import ceil_div
+from braid.core.batch import Batch
+from braid.layers.attention import MAX_HEAD_WIDTH, MAX_HEADS, Attention, AttentionSpec
+from braid.layers.block import Block, output_rows
+from braid.layers.decoder import Decoder, DecoderSpec, layer_kinds
+from braid.layers.experts import ExpertsSpec, feed_forward
+from braid.layers.mlp import MlpSpec
+from braid.layers.rope import read_rope
+from braid.layers.weights import NormSpec, linear, rms_norm
+from braid.models.family import Family, Mtp
 from braid.models.heads.mtp import MtpLayer
-from braid.ops import Router
+from braid.ops import Ops, Tensor
 from braid.ops.sharding import RankLayout
 
+_KEY_WIDTH = 192
+_VALUE_WIDTH = 128
+_FP8_BLOCK_ROWS = 128
 
-def _attention_spec(config: Config, windowed: bool) -> AttentionSpec:
-    values, rope = config.values, config.section("rope_parameters")
+
+@dataclass(frozen=True, kw_only=True)
+class MimoConfig:
+    decoder: DecoderSpec
+    window_attention: AttentionSpec
+    attention: list[AttentionSpec]  # by layer
+    mlp: list[MlpSpec | ExpertsSpec]  # by layer
+
+    @classmethod
+    def read(cls, config: Config) -> "MimoConfig":
+        # transformers' default holds only where the key is absent. A null means that values are not scaled.
+        value_scale = config.number("attention_value_scale", 1.0 if "attention_value_scale" in config.values else 0.707)
+        config = config.with_defaults(
+            rms_norm_eps=config.number("layernorm_epsilon", 1e-5),
+            layer_types=config.values.get("hybrid_layer_pattern"),
+            partial_rotary_factor=0.334,
+        )
+        by_kind = {
+            "full_attention": _read_attention(config, "full_attention", value_scale),
+            "sliding_attention": _read_attention(config, "sliding_attention", value_scale),
+        }
+
+        def default_kind(number: int) -> str:
+            return "full_attention" if number == 0 or number % 6 == 5 else "sliding_attention"
+
+        kinds = layer_kinds(config, "layer_types", tuple(by_kind), default_kind)
+        return cls(
+            decoder=DecoderSpec.read(config),
+            window_attention=by_kind["sliding_attention"],
+            attention=[by_kind[kind] for kind in kinds],
+            mlp=_read_mlps(config),
+        )
+
+
+def _read_attention(config: Config, kind: str, value_scale: float) -> AttentionSpec:
+    """Reads one kind of layer. Window layers have sizes of their own, under keys that begin with swa_."""
+    is_window = kind == "sliding_attention"
+
+    def size(key: str, default: int | None, high: int) -> int:
+        own_key = f"swa_{key}" if is_window and f"swa_{key}" in config else key
+        return config.integer(own_key, default, high=high)
+
+    key_width = size("head_dim", _KEY_WIDTH, MAX_HEAD_WIDTH)
+    num_kv_heads = config.integer("num_key_value_heads")
+    if is_window:
+        num_kv_heads = config.integer("swa_num_key_value_heads", 2 * num_kv_heads)
+
+    rope = config.section("rope_parameters")
     if "full_attention" in rope:
-        rope = rope.section("sliding_attention" if windowed else "full_attention")
-    own = {"rope_parameters": rope.values}
-    if windowed:
-        heads = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
-        doubled = {"swa_num_key_value_heads": 2 * config.integer("num_key_value_heads")}
-        own |= {key: config.with_defaults(**doubled).values.get(f"swa_{key}", values.get(key)) for key in heads}
-        own |= {"rope_theta": values.get("swa_rope_theta", 1e4)}
-    # The publisher's key counts the earlier tokens that are seen, and transformers' the query's own too.
-    window = (
-        config.integer("sliding_window_size") + 1
-        if "sliding_window_size" in config
-        else config.integer("sliding_window", 129)
-    )
-    return replace(
-        AttentionSpec.read(Config({**values, **own}, config.source)),
-        output_bias=False,
-        value_scale=config.number("attention_value_scale", 1.0),
-        window=window if windowed else None,
-        sinks=config.flag("add_swa_attention_sink_bias" if windowed else "add_full_attention_sink_bias", windowed),
+        rope = rope.section(kind)
+    theta = config.number("swa_rope_theta", 1e4) if is_window else config.number("rope_theta", 5e6)
+    has_sinks = config.flag("add_swa_attention_sink_bias" if is_window else "add_full_attention_sink_bias", is_window)
+    return AttentionSpec(
+        input_width=config.integer("hidden_size"),
+        output_width=config.integer("hidden_size"),
+        num_heads=size("num_attention_heads", None, MAX_HEADS),
+        num_kv_heads=num_kv_heads,
+        key_width=key_width,
+        value_width=size("v_head_dim", _VALUE_WIDTH, MAX_HEAD_WIDTH),
+        scale=key_width**-0.5,
+        rope=read_rope(config, key_width, rope.with_defaults(rope_theta=theta)),
+        has_qkv_bias=config.flag("attention_bias", False),
+        value_scale=value_scale,
+        window=_read_window(config) if is_window else None,
+        sinks_name="attention_sink_bias" if has_sinks else None,
     )
 
 
-def _mixture(weights: WeightStore, config: Config, layout: RankLayout) -> MixtureOfExperts:
-    config.choice("scoring_func", ("sigmoid",), "sigmoid")
-    count = config.integer("n_routed_experts")
-    router = Router(
-        config.integer("num_experts_per_tok"),
-        config.flag("norm_topk_prob", True),
-        sigmoid=True,
-        bias=weights.take("gate.e_score_correction_bias", count),
-        num_groups=(num_groups := config.integer("n_group", 1)),
-        top_groups=config.integer("topk_group", 1, high=num_groups),
-        scale=config.number("routed_scaling_factor", 1.0),
-    )
-    return MixtureOfExperts(weights, config, layout, count, config.integer("moe_intermediate_size"), router)
+def _read_window(config: Config) -> int:
+    """Returns how many keys a query sees.
+
+    The publisher's key counts the earlier ones, and transformers' its own too.
+    """
+    if "sliding_window_size" in config:
+        return config.integer("sliding_window_size") + 1
+    return config.integer("sliding_window", 129)
 
 
-def _with_defaults(config: Config) -> Config:
-    return config.with_defaults(
-        attention_value_scale=None if "attention_value_scale" in config.values else 0.707,  # null means none
-        head_dim=192,
-        v_head_dim=128,
-        rms_norm_eps=config.number("layernorm_epsilon", 1e-5),
-        rope_theta=5e6,
-        partial_rotary_factor=0.334,
-        layer_types=config.values.get("hybrid_layer_pattern"),
-        mlp_layer_types=None
-        if isinstance(config.values.get("moe_layer_freq"), int)
-        else config.values.get("moe_layer_freq"),
-    )
+def _read_mlps(config: Config) -> list[MlpSpec | ExpertsSpec]:
+    """Returns each layer's MLP. The publisher's `moe_layer_freq` is a list of the layers' kinds, or else a period."""
+    period = None
+    if isinstance(config.values.get("moe_layer_freq"), int):
+        period = config.integer("moe_layer_freq")
+    else:
+        config = config.with_defaults(mlp_layer_types=config.values.get("moe_layer_freq"))
+
+    def default_kind(number: int) -> str:
+        is_sparse = number % period == 0 if period else number > 0
+        return "sparse" if is_sparse else "dense"
+
+    kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), default_kind)
+    return [ExpertsSpec.read_sigmoid_routed(config) if kind == "sparse" else MlpSpec.read(config) for kind in kinds]
 
 
-def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
-    config = _with_defaults(config)
-    is_window = layer_kinds(
-        config, "layer_types", ("full_attention", "sliding_attention"), lambda n: n > 0 and n % 6 != 5
-    )
-    period = config.integer("moe_layer_freq") if isinstance(config.values.get("moe_layer_freq"), int) else 0
-    is_sparse = layer_kinds(
-        config, "mlp_layer_types", ("dense", "sparse"), lambda n: n % period == 0 if period else n > 0
-    )
-    specs = [_attention_spec(config, windowed) for windowed in (False, True)]
+class MimoBlock(Block):
+    def __init__(
+        self,
+        weights: WeightStore,
+        layout: RankLayout,
+        *,
+        attention: AttentionSpec,
+        mlp: MlpSpec | ExpertsSpec,
+        norm: NormSpec,
+        mlp_norm_name: str = "post_attention_layernorm",
+    ) -> None:
+        self.attention = Attention(weights.scope("self_attn"), attention, layout)
+        self.mlp = feed_forward(weights.scope("mlp"), mlp, layout)
+        self.input_norm = rms_norm(weights.scope("input_layernorm"), norm)
+        self.mlp_norm = rms_norm(weights.scope(mlp_norm_name), norm)
 
-    def halves(layer: WeightStore, number: int) -> tuple[Mixer, FeedForward]:
-        attention = Attention(layer.scope("self_attn"), config, layout, specs[is_window[number]])
-        return attention, (_mixture if is_sparse[number] else DenseMlp)(layer.scope("mlp"), config, layout)
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
+        mixed = self.attention(ops, ops.norm(x, self.input_norm), batch)
+        x = ops.add(output_rows(ops, x, batch), mixed, 1.0)
+        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)), 1.0)
 
-    return Decoder(weights, config, layout, halves)
+
+def build(weights: WeightStore, keys: Config, layout: RankLayout) -> Decoder:
+    config = MimoConfig.read(keys)
+
+    def block(layer: WeightStore, number: int) -> Block:
+        attention = config.attention[number]
+        return MimoBlock(layer, layout, attention=attention, mlp=config.mlp[number], norm=config.decoder.norm)
+
+    return Decoder(weights, config.decoder, layout, block)
 
 
-def build_mtp(weights: WeightStore, config: Config, layout: RankLayout) -> list[MtpLayer]:
-    """Window layers with a dense MLP. Configs do not say how many there are."""
-    config, hidden, layers = _with_defaults(config), config.integer("hidden_size"), list[MtpLayer]()
-    while (block := weights.scope(f"model.mtp.layers.{len(layers)}")).has_module("eh_proj") or not layers:
-        spec = replace(_attention_spec(config, windowed=True), first_position=len(layers) + 1)
-        names = ("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm")
-        embedding_norm, hidden_norm, input_norm, mlp_norm, final_norm = (
-            norm(block.scope(name), config, hidden) for name in names
+def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[MtpLayer]:
+    """Builds the head's layers, which have a window and a dense MLP. Configs do not say how many there are."""
+    config = MimoConfig.read(keys)
+    norm = config.decoder.norm
+    mlp = MlpSpec.read(keys)
+
+    def mtp_layer(number: int) -> MtpLayer:
+        layer = weights.scope(f"model.mtp.layers.{number}")
+        attention = replace(config.window_attention, first_position=number + 1)
+        return MtpLayer(
+            embedding_norm=rms_norm(layer.scope("enorm"), norm),
+            hidden_norm=rms_norm(layer.scope("hnorm"), norm),
+            projection=linear(layer.scope("eh_proj"), norm.width, 2 * norm.width),
+            block=MimoBlock(layer, layout, attention=attention, mlp=mlp, norm=norm, mlp_norm_name="pre_mlp_layernorm"),
+            final_norm=rms_norm(layer.scope("final_layernorm"), norm),
         )
-        attention = Attention(block.scope("self_attn"), config, layout, spec)
-        layer = Layer(input_norm, attention, mlp_norm, DenseMlp(block.scope("mlp"), config, layout))
-        layers.append(
-            MtpLayer(embedding_norm, hidden_norm, linear(block.scope("eh_proj"), hidden, 2 * hidden), layer, final_norm)
-        )
+
+    layers = [mtp_layer(0)]
+    while weights.has_module(f"model.mtp.layers.{len(layers)}.eh_proj"):
+        layers.append(mtp_layer(len(layers)))
     return layers
+
+
+# How the checkpoints are stored.
+
+
+def _find_scale_rows(config: Config, layers: Mapping[str, Mapping[str, Weight]], name: str) -> ScaleRows | None:
+    """Finds the FP8 scales of k_proj and v_proj in the publisher's full-attention layers.
+
+    Those were quantized in blocks of 128 rows with each head's V right under its K. So every head has K scales of its
+    own, and the last of them covers the first rows of V too.
+    """
+    attention, _, projection = name.rpartition(".")
+    if projection not in ("k_proj", "v_proj"):
+        return None
+    keys = layers.get(f"{attention}.k_proj", {})
+    values = layers.get(f"{attention}.v_proj", {})
+    if not all("weight" in tensors and "weight_scale_inv" in tensors for tensors in (keys, values)):
+        return None
+    key_scales = keys["weight_scale_inv"]
+    value_scales = values["weight_scale_inv"]
+    key_width = config.integer("head_dim", _KEY_WIDTH)
+    value_width = config.integer("v_head_dim", _VALUE_WIDTH)
+    num_heads = keys["weight"].num_rows // key_width
+    key_blocks_per_head = ceil_div(key_width, _FP8_BLOCK_ROWS)
+    value_blocks_per_head = ceil_div(key_width + value_width, _FP8_BLOCK_ROWS) - key_blocks_per_head
+
+    follows_plain_grid = key_scales.num_rows == ceil_div(num_heads * key_width, _FP8_BLOCK_ROWS)
+    follows_heads = (
+        key_scales.num_rows == num_heads * key_blocks_per_head
+        and value_scales.shape == (num_heads * value_blocks_per_head, key_scales.num_columns)
+        and value_scales.format == key_scales.format
+        and values["weight"].num_rows == num_heads * value_width
+    )
+    if follows_plain_grid or not follows_heads:
+        return None
+    rows_per_head = key_width if projection == "k_proj" else value_width
+    first_row_in_head = 0 if projection == "k_proj" else key_width
+
+    def scale_rows(rows: Indices) -> NDArray[Any]:
+        parts = [
+            stored_array(scales).reshape(num_heads, -1, scales.num_columns) for scales in (key_scales, value_scales)
+        ]
+        by_head = np.hstack(parts)  # [heads, blocks of K and then of V, column blocks]
+        heads, rows_in_head = np.divmod(rows, rows_per_head)
+        return np.asarray(by_head[heads, (first_row_in_head + rows_in_head) // _FP8_BLOCK_ROWS])
+
+    return scale_rows
+
+
+def _restore(file: GgufModel) -> dict[str, Any]:
+    """Reads what GGUF says layer by layer, and the config by the kind of layer. Its lists include the MTP layers."""
+    num_layers = file.config.integer("num_hidden_layers")
+    pattern = file.keys.items("attention.sliding_window_pattern", int)
+    kinds = ["sliding_attention" if is_window else "full_attention" for is_window in pattern]
+    kv_heads = file.keys.values.get("attention.head_count_kv")
+    kv_heads_by_layer = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(kinds)
+    kv_heads_by_kind = dict(zip(kinds, kv_heads_by_layer, strict=False))
+    kinds_with_sinks = {kinds[number] for number in file.layers_with("attn_sinks") if number < len(kinds)}
+    sparse_layers = file.layers_with("ffn_gate_inp")
+    return {
+        "layer_types": kinds[:num_layers],
+        "mlp_layer_types": ["sparse" if number in sparse_layers else "dense" for number in range(num_layers)],
+        "num_key_value_heads": kv_heads_by_kind.get("full_attention", 1),
+        "swa_num_key_value_heads": kv_heads_by_kind.get("sliding_attention", 1),
+        "add_full_attention_sink_bias": "full_attention" in kinds_with_sinks,
+        "add_swa_attention_sink_bias": "sliding_attention" in kinds_with_sinks,
+        "sliding_window": file.keys.integer("attention.sliding_window"),
+        "attention_value_scale": file.keys.number("attention.value_scale", 1.0),
+    }
+
+
+_GGUF = GgufConventions(
+    architecture="mimo2",
+    keys={**SIGMOID_ROUTING_KEYS, "swa_rope_theta": "rope.freq_base_swa"},
+    names={
+        "self_attn.attention_sink_bias": "attn_sinks.weight",
+        "pre_mlp_layernorm": "ffn_norm",
+        "final_layernorm": "layer_output_norm",
+        "eh_proj": "nextn.eh_proj",
+        "enorm": "nextn.enorm",
+        "hnorm": "nextn.hnorm",
+    },
+    restore=_restore,
+)
+
+FAMILIES = (
+    Family(
+        model_type="mimo_v2_flash",
+        build=build,
+        mtp=Mtp(build=build_mtp, reads_after_norm=False),
+        folder=FolderConventions(
+            outranking_keys={"sliding_window": "sliding_window_size"}, find_scale_rows=_find_scale_rows
+        ),
+        gguf=_GGUF,
+    ),
+)

@@ -1,62 +1,197 @@
-"""Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and gated attention in the rest.
+"""Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and attention with an output gate in the rest.
 
-Their norms are zero-centred, except DeltaNet's own. The mixture of experts has a shared one with a gate.
+Their norms are zero-centred, except DeltaNet's own. Their experts are Qwen3's, with the shared one.
 """
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from braid.checkpoint import Config, WeightStore
+from braid.checkpoint.gguf.translate import GgufConventions, GgufModel
+from braid.checkpoint.safetensors.conventions import FolderConventions
+from braid.core.batch import Batch
 from braid.layers.attention import Attention, AttentionSpec
-from braid.layers.decoder import Decoder, FeedForward, Layer, Mixer, layer_kinds
-from braid.layers.delta_net import DeltaNet
-from braid.layers.feed_forward import DenseMlp
-from braid.layers.weights import linear, norm
+from braid.layers.block import Block, Mixer, output_rows
+from braid.layers.decoder import Decoder, DecoderSpec, layer_kinds
+from braid.layers.delta_net import DeltaNet, DeltaNetSpec
+from braid.layers.mlp import MlpSpec
+from braid.layers.weights import NormSpec, linear, rms_norm
+from braid.models.family import Family, Mtp
 from braid.models.heads.mtp import MtpLayer
-from braid.models.qwen import mixture, sparse_layers
+from braid.models.qwen3 import GGUF_EXPERT_KEYS, GGUF_EXPERT_NAMES, QwenExperts, build_mlp, read_mlps, restore_experts
+from braid.ops import Ops, Tensor
 from braid.ops.sharding import RankLayout
 
-
-def _with_defaults(config: Config) -> Config:
-    return config.with_defaults(head_dim=256, partial_rotary_factor=0.25, norm_topk_prob=True, zero_centred_norms=True)
-
-
-def _attention_spec(config: Config) -> AttentionSpec:
-    return replace(AttentionSpec.read(config), qk_norm=True, output_gate=True)
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
+_MAX_DELTA_SIZE = 512  # of the heads and their widths
 
 
-def build(weights: WeightStore, config: Config, layout: RankLayout) -> Decoder:
-    config = _with_defaults(config)
-    spec = _attention_spec(config)
-    interval = config.integer("full_attention_interval", 4)
-    is_full = layer_kinds(
-        config, "layer_types", ("linear_attention", "full_attention"), lambda n: (n + 1) % interval == 0
+@dataclass(frozen=True, kw_only=True)
+class Qwen3NextConfig:
+    decoder: DecoderSpec
+    attention: AttentionSpec
+    mixer: list[AttentionSpec | DeltaNetSpec]  # by layer
+    mlp: list[MlpSpec | QwenExperts]  # by layer
+
+    @classmethod
+    def read(cls, config: Config, is_gguf: bool) -> "Qwen3NextConfig":
+        """Reads the config. `is_gguf` matters since llama.cpp's converter changes two things that stay changed.
+
+        It adds the 1 to the zero-centred norms. For Qwen3.5 it also tiles the value heads, and the columns of a
+        quantized matrix cannot be moved back.
+        """
+        config = config.with_defaults(**_DEFAULTS)
+        model_type = config.text("model_type")
+        decoder = DecoderSpec.read(config)
+        decoder = replace(decoder, norm=replace(decoder.norm, is_zero_centred=not is_gguf))
+        attention = AttentionSpec.read(config)
+        attention = replace(attention, qk_norm=replace(decoder.norm, width=attention.key_width), has_output_gate=True)
+        interval = config.integer("full_attention_interval", 4)
+
+        def default_kind(number: int) -> str:
+            return "full_attention" if (number + 1) % interval == 0 else "linear_attention"
+
+        kinds = layer_kinds(config, "layer_types", ("linear_attention", "full_attention"), default_kind)
+        tiled = is_gguf and model_type != "qwen3_next"
+        return cls(
+            decoder=decoder,
+            attention=attention,
+            mixer=[attention if kind == "full_attention" else _read_delta_net(config, tiled) for kind in kinds],
+            mlp=read_mlps(config, decoder.num_layers, has_experts=model_type != "qwen3_5"),
+        )
+
+
+def _read_delta_net(config: Config, tiled: bool) -> DeltaNetSpec:
+    config.choice("hidden_act", ("silu",), "silu")  # it is the convolution's too, whose op has no other
+    return DeltaNetSpec(
+        hidden_size=config.integer("hidden_size"),
+        num_key_heads=config.integer("linear_num_key_heads", high=_MAX_DELTA_SIZE),
+        num_value_heads=config.integer("linear_num_value_heads", high=_MAX_DELTA_SIZE),
+        key_width=config.integer("linear_key_head_dim", high=_MAX_DELTA_SIZE),
+        value_width=config.integer("linear_value_head_dim", high=_MAX_DELTA_SIZE),
+        num_taps=config.integer("linear_conv_kernel_dim", 4, low=2, high=8),
+        norm_eps=NormSpec.read(config).eps,
+        tiled=tiled,
     )
-    sparse = set() if config.text("model_type") == "qwen3_5" else sparse_layers(config)
-
-    def halves(layer: WeightStore, number: int) -> tuple[Mixer, FeedForward]:
-        mlp = (mixture if number in sparse else DenseMlp)(layer.scope("mlp"), config, layout)
-        if is_full[number]:
-            return Attention(layer.scope("self_attn"), config, layout, spec), mlp
-        return DeltaNet(layer.scope("linear_attn"), config, layout), mlp
-
-    return Decoder(weights, config, layout, halves)
 
 
-def build_mtp(weights: WeightStore, config: Config, layout: RankLayout) -> list[MtpLayer]:
-    """One full-attention layer, which configs do not announce."""
-    config, hidden, weights = _with_defaults(config), config.integer("hidden_size"), weights.scope("mtp")
-    block = weights.scope("layers.0")
-    attention = Attention(block.scope("self_attn"), config, layout, replace(_attention_spec(config), first_position=1))
-    mlp = (mixture if block.has_module("mlp.gate") else DenseMlp)(block.scope("mlp"), config, layout)
-    names = (
-        "pre_fc_norm_embedding",
-        "pre_fc_norm_hidden",
-        "layers.0.input_layernorm",
-        "layers.0.post_attention_layernorm",
-        "norm",
+class Qwen3NextBlock(Block):
+    def __init__(
+        self,
+        weights: WeightStore,
+        layout: RankLayout,
+        *,
+        mixer: AttentionSpec | DeltaNetSpec,
+        mlp: MlpSpec | QwenExperts,
+        norm: NormSpec,
+    ) -> None:
+        self.mixer: Mixer
+        if isinstance(mixer, AttentionSpec):
+            self.mixer = Attention(weights.scope("self_attn"), mixer, layout)
+        else:
+            self.mixer = DeltaNet(weights.scope("linear_attn"), mixer, layout)
+        self.mlp = build_mlp(weights.scope("mlp"), mlp, layout)
+        self.input_norm = rms_norm(weights.scope("input_layernorm"), norm)
+        self.mlp_norm = rms_norm(weights.scope("post_attention_layernorm"), norm)
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
+        mixed = self.mixer(ops, ops.norm(x, self.input_norm), batch)
+        x = ops.add(output_rows(ops, x, batch), mixed, 1.0)
+        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)), 1.0)
+
+
+def build(weights: WeightStore, keys: Config, layout: RankLayout) -> Decoder:
+    config = Qwen3NextConfig.read(keys, weights.is_gguf)
+
+    def block(layer: WeightStore, number: int) -> Block:
+        return Qwen3NextBlock(
+            layer, layout, mixer=config.mixer[number], mlp=config.mlp[number], norm=config.decoder.norm
+        )
+
+    return Decoder(weights, config.decoder, layout, block)
+
+
+def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[MtpLayer]:
+    """Builds the head's one layer, which has full attention. Configs do not announce it, nor whether it has experts."""
+    config = Qwen3NextConfig.read(keys, weights.is_gguf)
+    norm = config.decoder.norm
+    head = weights.scope("mtp")
+    layer = head.scope("layers.0")
+    attention = replace(config.attention, first_position=1)
+    mlp = QwenExperts.read(keys.with_defaults(**_DEFAULTS)) if layer.has_module("mlp.gate") else MlpSpec.read(keys)
+    return [
+        MtpLayer(
+            block=Qwen3NextBlock(layer, layout, mixer=attention, mlp=mlp, norm=norm),
+            embedding_norm=rms_norm(head.scope("pre_fc_norm_embedding"), norm),
+            hidden_norm=rms_norm(head.scope("pre_fc_norm_hidden"), norm),
+            projection=linear(head.scope("fc"), norm.width, 2 * norm.width),
+            final_norm=rms_norm(head.scope("norm"), norm),
+        )
+    ]
+
+
+# How the checkpoints are stored.
+
+_GGUF_KEYS = {**GGUF_EXPERT_KEYS, "full_attention_interval": "full_attention_interval"}
+_GGUF_NAMES = {
+    **GGUF_EXPERT_NAMES,
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+}
+
+
+def _restore(file: GgufModel) -> dict[str, Any]:
+    """Turns the stored -exp(A_log) back into A_log, and reads DeltaNet's sizes, which GGUF gives Mamba's names."""
+    for name, weight in file.tensors.items():
+        if name.endswith(".ssm_a"):
+            file.tensors[name] = weight.map(lambda values: np.log(np.maximum(-values, 1e-38)))
+    keys = file.keys
+    layer_types = None
+    if "attention.recurrent_layers" in keys:  # which lists the MTP layer too
+        flags = keys.items("attention.recurrent_layers", int)[: file.config.integer("num_hidden_layers")]
+        layer_types = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in flags]
+    return {
+        **restore_experts(file),
+        "layer_types": layer_types,
+        "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.integer("ssm.group_count"),
+        "linear_num_value_heads": keys.integer("ssm.time_step_rank"),
+        "linear_key_head_dim": keys.integer("ssm.state_size"),
+        "linear_value_head_dim": keys.integer("ssm.inner_size") // keys.integer("ssm.time_step_rank"),
+    }
+
+
+def _family(model_type: str, architecture: str, containers: Mapping[str, tuple[str, ...]]) -> Family:
+    return Family(
+        model_type=model_type,
+        build=build,
+        mtp=Mtp(build=build_mtp, reads_after_norm=True),
+        folder=FolderConventions(containers=containers),
+        gguf=GgufConventions(
+            architecture=architecture, keys=_GGUF_KEYS, names=_GGUF_NAMES, has_query_gates=True, restore=_restore
+        ),
     )
-    embedding_norm, hidden_norm, input_norm, mlp_norm, final_norm = (
-        norm(weights.scope(name), config, hidden) for name in names
-    )
-    layer = Layer(input_norm, attention, mlp_norm, mlp)
-    return [MtpLayer(embedding_norm, hidden_norm, linear(weights.scope("fc"), hidden, 2 * hidden), layer, final_norm)]
+
+
+FAMILIES = (
+    _family("qwen3_next", "qwen3next", containers={}),
+    _family("qwen3_5", "qwen35", containers={"qwen3_5": ("text_config",), "qwen3_5_text": ()}),
+    _family("qwen3_5_moe", "qwen35moe", containers={"qwen3_5_moe": ("text_config",), "qwen3_5_moe_text": ()}),
+)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from braid.backends import Backend, Setup, create_backend
-from braid.backends.inventory import weights_used
-from braid.checkpoint import Checkpoint, Weight
+from braid.backends.sizes import weight_bytes
+from braid.checkpoint import Checkpoint
 from braid.config.options import Options
 from braid.core.batch import Unit
-from braid.layers.feed_forward import MixtureOfExperts
+from braid.layers.experts import MixtureOfExperts
 from braid.models import build_model
 from braid.models.heads.loading import add_draft_head
-from braid.ops import KVState, State
+from braid.ops import ExpertWeights, State
 from braid.ops.placement import ExpertPlacement
 from braid.ops.sharding import RankLayout
 
@@ -41,12 +41,12 @@ class ModelShare:
     @property
     def num_layers(self) -> int:
         """The number of layers in all stages together."""
-        return len(self.model.layers)
+        return len(self.model.blocks)
 
     @property
     def mixer_states(self) -> list[State]:
         """The state that tells each layer's kind, for the layers of all stages."""
-        return [layer.mixer.states[0] for layer in self.model.layers]
+        return [block.states[0] for block in self.model.blocks if block.states]
 
     @property
     def draft_shifts(self) -> list[int]:
@@ -68,20 +68,15 @@ class ModelShare:
     @property
     def own_placements(self) -> dict[int, ExpertPlacement]:
         """The placements of this rank's stage, by layer."""
-        return {layer: placement for layer, placement in self.placements.items() if layer in self.model.own}
+        return {layer: placement for layer, placement in self.placements.items() if layer in self.model.own_layers}
 
-    def expert_weights(self, with_shared: bool = False) -> list[Weight]:
+    def expert_weights(self, with_shared: bool = False) -> ExpertWeights:
         """Returns the weights of all experts that this rank may come to hold, the draft head's included."""
-        weights = []
-        for layer in self.model.own_layers:
-            if not isinstance(layer.mlp, MixtureOfExperts):
-                continue
-            experts = layer.mlp.candidates
-            if not with_shared:
-                experts = experts[: layer.mlp.count]
-            for expert in experts:
-                weights += [expert.gate.weight, expert.up.weight, expert.down.weight]
-        return weights
+        numbers = {}
+        for block in self.model.own_blocks:
+            if mixture := block.mixture:
+                numbers[mixture.experts] = range(mixture.num_with_shared if with_shared else mixture.count)
+        return ExpertWeights(numbers)
 
     def create_backend(self, setup: Setup) -> Backend[Any]:
         """Returns an empty backend of the kind that the options name, which can size this share or load it."""
@@ -92,16 +87,14 @@ class ModelShare:
 
     def memory_needs(self, backend: Backend[Any]) -> MemoryNeeds:
         """Returns the memory that this share would take on a backend from `create_backend`."""
-        weights = weights_used([self.model, *self.model.draft_modules])
-        held_experts = set(weights).intersection(self.expert_weights())
+        weights = weight_bytes(backend, [self.model, *self.model.draft_modules], self.expert_weights())
         states = self.model.states
         unit_bytes = [0] * len(Unit)
         for state in states:
             unit_bytes[state.unit] += backend.unit_bytes(state)
-        windows = [state.window for state in states if isinstance(state, KVState) and state.window]
         return MemoryNeeds(
-            weight_bytes=sum(map(backend.weight_bytes, weights)),
-            mappable_bytes=sum(map(backend.mappable_bytes, held_experts)),
+            weight_bytes=weights.total,
+            mappable_bytes=weights.mappable,
             unit_bytes=unit_bytes,
-            window=max(windows, default=0),
+            window=max((state.window_tokens for state in states), default=0),
         )

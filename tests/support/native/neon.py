@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from braid.backends.native import kernels
-from braid.conformance import _compare
 from braid.conformance.cases import CASES
 from braid.conformance.trial import Trial
 
@@ -16,9 +15,9 @@ if half == "run":
 
     kernels.instruction_sets = _neon.supported_instruction_sets
     assert kernels.load_kernels()[0] == "neon"
-    results = {name: list(case(Trial("native"))) for name, (case, _) in CASES.items() if name != "collectives"}
+    results = {name: list(case.run(Trial("native"))) for name, case in CASES.items() if name != "collectives"}
     path.write_bytes(pickle.dumps(results))
 else:
     for name, arrays in (results := pickle.loads(path.read_bytes())).items():
-        _compare("neon", name, arrays)
+        CASES[name].compare(arrays, backend_name="neon", case_name=name)
     print(f"{len(results)} cases passed on NEON")

@@ -1,4 +1,4 @@
-"""The CPU backend: a forward pass is recorded once, and each step replays it in C++ with the GIL released."""
+"""The CPU backend: a forward pass is traced once, and each step replays it in C++ with the GIL released."""
 
 from braid.backends.native.backend import NativeBackend
 

@@ -4,36 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from braid.core.batch import CacheSpec, Unit
-from braid.ops import Conv, Hidden, KVState, State
+from braid.errors import BraidError
+from braid.ops import State
 
 
 class Cache:
-    def __init__(self, kernels: Any, spec: CacheSpec) -> None:
-        self._kernels, self.spec = kernels, spec
-        self.pools: dict[Unit, Any] = {}
-        self.places: dict[State, tuple[Any, ...]] = {}  # the arguments by which an op finds its state
+    """The pools of pages and slots. A unit holds the states of all layers of its kind, one after another."""
 
-    def shape_of(self, state: State) -> Any:
-        kernels = self._kernels
-        if isinstance(state, KVState):
-            sizes = (state.num_heads, state.key_width, state.value_width, state.window or 0, state.first_position)
-            return kernels.KVShape(*sizes, kernels.CacheType[self.spec.type])
-        if isinstance(state, Conv):
-            return kernels.ConvShape(state.weight.num_rows, state.weight.num_columns, self.spec.max_drafts)
-        if isinstance(state, Hidden):
-            return kernels.HiddenShape(state.width, state.depth)
-        return kernels.DeltaShape(
-            state.num_key_heads, state.num_value_heads, state.key_width, state.value_width, self.spec.max_drafts
-        )
+    def __init__(self, kernels: Any, spec: CacheSpec) -> None:
+        self._kernels = kernels
+        self.spec = spec
+        self.pools: dict[Unit, Any] = {}
+        # The arguments by which a kernel finds its state: the layout, the pool, the offset in each unit, and the store
+        # of rows if the state has one.
+        self.places: dict[State, tuple[Any, ...]] = {}
+
+    def layout_of(self, state: State) -> Any:
+        """Returns the kernels' packed layout of this state. csrc/module.cpp binds one for each kind."""
+        layout_type = getattr(self._kernels, f"{state.kind}Shape", None)
+        if layout_type is None:
+            raise BraidError(f"the native backend has no kernels for layers of the kind {state.label}")
+        return layout_type(**state.dimensions(self.spec))
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
-        sizes, places = dict.fromkeys(Unit, 0), {}
-        for state in states:
-            shape = self.shape_of(state)
-            places[state] = shape, sizes[state.unit]
-            sizes[state.unit] += shape.num_bytes()
-        self.pools = {kind: self._kernels.Units(counts[kind], size) for kind, size in sizes.items() if size}
-        self.places = {state: (shape, self.pools[state.unit], offset) for state, (shape, offset) in places.items()}
-        for state, (shape, _) in places.items():
-            if isinstance(state, Hidden):
-                self.places[state] += (self._kernels.Units(self.spec.num_hidden_rows, shape.row_bytes()),)
+        layouts = {state: self.layout_of(state) for state in states}
+        unit_bytes = dict.fromkeys(Unit, 0)
+        offsets = {}
+        for state, layout in layouts.items():
+            offsets[state] = unit_bytes[state.unit]
+            unit_bytes[state.unit] += layout.num_bytes()
+
+        self.pools = {kind: self._kernels.Units(counts[kind], size) for kind, size in unit_bytes.items() if size}
+        for state, layout in layouts.items():
+            self.places[state] = (layout, self.pools[state.unit], offsets[state])
+            if state.stored_row_width:
+                self.places[state] += (self._kernels.Units(self.spec.num_hidden_rows, layout.row_bytes()),)

@@ -1,41 +1,82 @@
 """Weights as the kernels hold them: in their stored format and size, with rows interleaved."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from braid.checkpoint import Weight
 from braid.checkpoint.formats import Format, Parts
+from braid.core.arithmetic import ceil_div, round_up
 from braid.errors import BraidError
-from braid.ops import Linear, Mlp, Router
+from braid.ops import Experts, Linear, Mlp, Router
 
 logger = logging.getLogger("braid")
 
 _CHUNK_BYTES = 2**18  # read at a time, so that rows are interleaved while they are in the processor's cache
-_TASK_BYTES = 2**23  # also the chunk of a layer that is put together from several tensors
+_TASK_BYTES = 2**23  # that one thread reads before it takes another task
+_STRIP_ROWS = 32  # a matrix is filled in whole strips
+_MAX_READERS = 8
+_MAX_UNREAD = 4096  # matrices whose descriptions are kept until they are read
+
+
+class _Chunk(NamedTuple):
+    """Some rows of a weight, and the kernels' matrix that they fill."""
+
+    weight: Weight
+    matrix: Any
+    start: int
+    stop: int
+
+    @property
+    def num_bytes(self) -> int:
+        return (self.stop - self.start) * self.weight.row_bytes
+
+
+class _HeldExperts(NamedTuple):
+    numbers: Sequence[int]  # the expert at each index of `mlps`
+    mlps: Any  # the kernels' MlpList
 
 
 def _codebook(name: str) -> list[int]:
-    """The gguf package's, as csrc/formats/codebooks.h describes it."""
+    """Returns the gguf package's grid for a format, packed as csrc/formats/codebooks.h describes."""
     import gguf.quants
 
-    kind = getattr(gguf.quants, name)
-    kind.init_grid()
-    levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    format_type = getattr(gguf.quants, name)
+    format_type.init_grid()
+    levels = np.searchsorted(format_type.grid_map, format_type.grid.reshape(format_type.grid_shape))
     places = np.arange(levels.shape[1])
-    return list((levels << (places % 4 * 8 + places // 4 * 4)).sum(1).tolist())
+    shifts = places % 4 * 8 + places // 4 * 4
+    return list((levels << shifts).sum(1).tolist())
+
+
+def _is_read_in_place(weight: Weight) -> bool:
+    """Whether the weight lies in several tensors of a file. The kernels join those faster than NumPy does."""
+    return bool(weight.format.scale and weight.view)
+
+
+def _chunks_of(weight: Weight, matrix: Any) -> list[_Chunk]:
+    chunk_bytes = _TASK_BYTES if _is_read_in_place(weight) else _CHUNK_BYTES
+    num_rows = round_up(ceil_div(chunk_bytes, weight.row_bytes), _STRIP_ROWS)
+    starts = range(0, weight.num_rows, num_rows)
+    return [_Chunk(weight, matrix, start, min(start + num_rows, weight.num_rows)) for start in starts]
 
 
 class Parameters:
+    """Turns descriptions into the kernels' objects. Their matrices are empty until `read_weights`."""
+
     def __init__(self, kernels: Any, num_threads: int, numa_nodes: list[int]) -> None:
-        self._kernels, self._num_threads = kernels, num_threads
+        self._kernels = kernels
+        self._num_threads = num_threads
         self._arena = kernels.Arena(numa_nodes)
+        self._has_warned_of_numa = False
         self._formats: dict[Format, Any] = {}
-        self._matrices: dict[Weight, Any] = {}
-        self._unread: list[Weight] = []
-        self.mapped: set[Weight] = set()
+        self._matrices: dict[Weight, Any] = {}  # all but the experts', so that a tied embedding is held once
+        self._experts: dict[Experts, _HeldExperts] = {}
+        self._unread: list[tuple[Weight, Any]] = []
+        self.mapped_experts: dict[Experts, range] = {}  # the numbers of those that stay in their files
         self.loaded_bytes = 0
 
     def check_format(self, weight: Weight) -> None:
@@ -43,72 +84,104 @@ class Parameters:
             supported = ", ".join(self._kernels.FORMATS)
             raise BraidError(f"the tensor {weight.name} has the type {weight.format}; supported are {supported}")
 
-    def _format(self, format: Format) -> Any:
-        if format not in self._formats:
-            codebook = _codebook(format.name) if self._kernels.FORMATS[format.name] else []
-            scale = format.scale.name if format.scale else ""
-            self._formats[format] = self._kernels.Format(format.name, scale, format.group, codebook)
-        return self._formats[format]
-
-    def _stored(self, parts: Parts) -> Any:
-        return self._kernels.Stored(self._kernels.Packing[parts.packing], *parts[1:])
-
-    def matrix(self, weight: Weight) -> Any:
-        """Empty until `read_weights`."""
-        if weight not in self._matrices:
-            order = [] if (groups := weight.groups()) is None else np.argsort(groups, kind="stable").tolist()
-            matrix = self._kernels.Matrix(self._format(weight.format), weight.num_rows, weight.num_columns, order)
-            if weight in self.mapped and weight.view:
-                matrix.map(self._stored(weight.view(0, weight.num_rows, True)))
-            else:
-                matrix.allocate(self._arena)
-                self._unread.append(weight)
-            self._matrices[weight] = matrix
-        return self._matrices[weight]
-
     def vector(self, weight: Weight | None) -> list[float]:
         return weight.to_floats().ravel().tolist() if weight else []
 
     def linear(self, layer: Linear) -> Any:
-        return self._kernels.Linear(self.matrix(layer.weight), self.vector(layer.bias), layer.scale)
+        if layer.weight not in self._matrices:
+            self._matrices[layer.weight] = self._new_matrix(layer.weight, is_mapped=False)
+        return self._kernels.Linear(self._matrices[layer.weight], self.vector(layer.bias), layer.scale)
 
     def mlp(self, mlp: Mlp) -> Any:
-        layers = map(self.linear, (mlp.gate, mlp.up, mlp.down))
-        return self._kernels.Mlp(*layers, self._kernels.Activation[mlp.activation])
-
-    def forget(self, mlp: Mlp) -> None:
-        """Its memory is free once no op uses it."""
-        for layer in (mlp.gate, mlp.up, mlp.down):
-            del self._matrices[layer.weight]
+        gate, up, down = map(self.linear, mlp.layers)
+        return self._kernels.Mlp(gate, up, down, mlp.activation)
 
     def router(self, router: Router) -> Any:
-        choice = (router.top_k, router.renormalize, router.sigmoid, self.vector(router.bias))
-        return self._kernels.Router(*choice, router.num_groups, router.top_groups, router.scale)
+        return self._kernels.Router(
+            top_k=router.top_k,
+            renormalize=router.renormalize,
+            sigmoid=router.sigmoid,
+            bias=self.vector(router.bias),
+            num_groups=router.num_groups,
+            top_groups=router.top_groups,
+            scale=router.scale,
+        )
+
+    def experts(self, experts: Experts) -> Any:
+        """Returns the layer's experts as one list in C++, and keeps no Python object for any of them.
+
+        If the layer had another selection before, those that stay are not read again. The memory of the others is free
+        once no op uses them.
+        """
+        known: dict[int, Any] = {}
+        if held := self._experts.get(experts):
+            known = {number: held.mlps.at(index) for index, number in enumerate(held.numbers)}
+        mapped = self.mapped_experts.get(experts, ())
+        mlps = self._kernels.MlpList()
+        for number in experts.mlps.numbers:
+            if number not in known:
+                known[number] = self._new_expert(experts.mlps.make(number), is_mapped=number in mapped)
+            mlps.append(known[number])
+        self._experts[experts] = _HeldExperts(experts.mlps.numbers, mlps)
+        if len(self._unread) > _MAX_UNREAD:
+            self.read_weights()
+        return mlps
+
+    def _new_expert(self, mlp: Mlp, is_mapped: bool) -> Any:
+        gate, up, down = (
+            self._kernels.Linear(self._new_matrix(layer.weight, is_mapped), self.vector(layer.bias), layer.scale)
+            for layer in mlp.layers
+        )
+        return self._kernels.Mlp(gate, up, down, mlp.activation)
+
+    def _new_matrix(self, weight: Weight, is_mapped: bool) -> Any:
+        groups = weight.groups()
+        order = [] if groups is None else np.argsort(groups, kind="stable").tolist()
+        matrix = self._kernels.Matrix(self._format(weight.format), weight.num_rows, weight.num_columns, order)
+        if is_mapped and weight.view:
+            matrix.map(self._stored(weight.view(0, weight.num_rows, True)))
+        else:
+            matrix.allocate(self._arena)
+            self._unread.append((weight, matrix))
+        return matrix
+
+    def _format(self, format: Format) -> Any:
+        if format not in self._formats:
+            has_codebook = self._kernels.FORMATS[format.name]
+            codebook = _codebook(format.name) if has_codebook else []
+            scale_name = format.scale.name if format.scale else ""
+            self._formats[format] = self._kernels.Format(format.name, scale_name, format.group, codebook)
+        return self._formats[format]
+
+    def _stored(self, parts: Parts) -> Any:
+        return self._kernels.Stored(self._kernels.Packing[parts.packing], parts.blocks, parts.scales, parts.zeros)
 
     def read_weights(self) -> None:
-        tasks: list[list[tuple[Weight, int, int]]] = []
-        size = _TASK_BYTES
-        for weight in self._unread:
-            chunk = _TASK_BYTES if weight.format.scale and weight.view else _CHUNK_BYTES
-            step = 32 * -(-chunk // (32 * weight.row_bytes))  # whole strips
-            for start in range(0, weight.num_rows, step):
-                if size >= _TASK_BYTES:
+        """Fills the matrices that are still empty, on several threads."""
+        tasks: list[list[_Chunk]] = []
+        task_bytes = _TASK_BYTES
+        for weight, matrix in self._unread:
+            for chunk in _chunks_of(weight, matrix):
+                if task_bytes >= _TASK_BYTES:
                     tasks.append([])
-                    size = 0
-                tasks[-1].append((weight, start, stop := min(start + step, weight.num_rows)))
-                size += (stop - start) * weight.row_bytes
-        if tasks and self._arena.is_misplaced():
-            logger.warning("the system does not let the weights be spread over its NUMA nodes; decoding may be slower")
+                    task_bytes = 0
+                tasks[-1].append(chunk)
+                task_bytes += chunk.num_bytes
         self._unread = []
-        with ThreadPoolExecutor(min(self._num_threads, 8)) as pool:
-            for size in pool.map(self._fill, tasks):  # an error or an interrupt cancels the tasks that are left
-                self.loaded_bytes += size
 
-    def _fill(self, chunks: list[tuple[Weight, int, int]]) -> int:
-        for weight, start, stop in chunks:
-            if weight.format.scale and weight.view:  # the kernels transpose faster than NumPy does
+        if self._arena.is_misplaced() and not self._has_warned_of_numa:
+            self._has_warned_of_numa = True
+            logger.warning("the system does not let the weights be spread over its NUMA nodes; decoding may be slower")
+        with ThreadPoolExecutor(min(self._num_threads, _MAX_READERS)) as pool:
+            for num_bytes in pool.map(self._fill, tasks):  # an error or an interrupt cancels the tasks that are left
+                self.loaded_bytes += num_bytes
+
+    def _fill(self, chunks: list[_Chunk]) -> int:
+        """Reads these chunks into their matrices, and returns their bytes."""
+        for weight, matrix, start, stop in chunks:
+            if weight.view and _is_read_in_place(weight):
                 parts = weight.view(start, stop, False)
             else:
                 parts = weight.format.split(weight.read(start, stop), weight.num_columns)
-            self._matrices[weight].fill(start, self._stored(parts))
-        return sum((stop - start) * weight.row_bytes for weight, start, stop in chunks)
+            matrix.fill(start, self._stored(parts))
+        return sum(chunk.num_bytes for chunk in chunks)

@@ -1,49 +1,128 @@
-"""A recorded forward pass: its buffers, and its ops as programs that run in C++."""
+"""Turns a traced pass into programs that run in C++, with a buffer for each tensor."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from braid.core.batch import Batch
+import numpy as np
+
+from braid.backends.native.cache import Cache
+from braid.backends.native.parameters import Parameters
+from braid.backends.trace import Call, Trace, Value
+from braid.checkpoint import Weight
+from braid.core.batch import Batch, Rows
+from braid.errors import BraidError
+from braid.ops import Collectives, Experts, Linear, Mlp, Router, State
+
+Buffers = Mapping[Value, Any]  # the kernels' Tensor that holds each value
 
 
-@dataclass(eq=False)
-class Value:
-    """A tensor of the recorded pass. Its row count is known only at replay."""
-
-    width: int
+def _is_collective(call: Call) -> bool:
+    return hasattr(Collectives, call.op)
 
 
-class Call(NamedTuple):
-    """Among the arguments, several values are a tuple, and parameters a list. The outputs come last."""
-
-    kernel: str | Callable[..., None]  # one of csrc/kernels/ops.h, or Python's, which also gets the batch
-    arguments: tuple[Any, ...]
-    key: object = None  # for `replace_parameters`
-
-
-def _values(argument: Any) -> tuple[Value, ...]:
-    return (argument,) if isinstance(argument, Value) else argument if isinstance(argument, tuple) else ()
+def _values_in(argument: object) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from _values_in(item)
 
 
-def _plan_buffers(kernels: Any, calls: list[Call], result: Value) -> dict[Value, Any]:
-    """A buffer passes to a later value of its width once it is dead."""
-    uses = [dict.fromkeys(each for argument in call.arguments for each in _values(argument)) for call in calls]
-    last_use = {value: index for index, values in enumerate(uses) for value in values} | {result: len(uses)}
+def _plan_buffers(kernels: Any, traced: Trace) -> Buffers:
+    """Gives each value a buffer. After the value's last use, the buffer passes to a later value of the same width."""
+    values_by_call = [list(dict.fromkeys(_values_in((call.arguments, call.output)))) for call in traced.calls]
+    last_use = {value: index for index, values in enumerate(values_by_call) for value in values}
+    last_use[traced.result] = len(traced.calls)
+
     buffers: dict[Value, Any] = {}
-    spare: dict[int, list[Any]] = defaultdict(list)
-    for index, values in enumerate(uses):
+    spare_by_width: dict[int, list[Any]] = defaultdict(list)
+    for index, values in enumerate(values_by_call):
         for value in values:
             if value not in buffers:
-                buffers[value] = spare[value.width].pop() if spare[value.width] else kernels.Tensor(value.width)
+                spare = spare_by_width[value.width]
+                buffers[value] = spare.pop() if spare else kernels.Tensor(value.width)
         for value in values:
             if last_use[value] == index:
-                spare[value.width].append(buffers[value])
+                spare_by_width[value.width].append(buffers[value])
     return buffers
+
+
+class Linker:
+    """Makes a traced call runnable. It goes by the types of the arguments, so a new kernel needs no code here."""
+
+    def __init__(self, kernels: Any, parameters: Parameters, cache: Cache, peers: Collectives[Any] | None) -> None:
+        self.kernels = kernels
+        self._parameters = parameters
+        self._cache = cache
+        self._peers = peers
+
+    def kernel(self, call: Call, buffers: Buffers) -> Any:
+        """Returns the C++ op for a call."""
+        if not hasattr(self.kernels, call.op):
+            raise BraidError(f"the native backend has no kernel for the op {call.op}")
+        arguments: list[Any] = []
+        for argument in call.arguments:
+            if isinstance(argument, State):
+                arguments += self._cache.places[argument]
+            else:
+                arguments.append(self._convert(argument, buffers))
+        if call.output is not None:
+            arguments.append(self._convert(call.output, buffers))
+        return getattr(self.kernels, call.op)(*arguments)
+
+    def _convert(self, argument: object, buffers: Buffers) -> Any:
+        match argument:
+            case Value():
+                return buffers[argument]
+            case Rows():
+                return self.kernels.Rows[argument.name]
+            case Weight():
+                return self._parameters.vector(argument)
+            case Linear():
+                return self._parameters.linear(argument)
+            case Mlp():
+                return self._parameters.mlp(argument)
+            case Experts():
+                return self._parameters.experts(argument)
+            case Router():
+                return self._parameters.router(argument)
+            case np.ndarray():
+                return argument.tolist()
+            case tuple():
+                return [self._convert(item, buffers) for item in argument]
+        return argument
+
+    def collective(self, call: Call, buffers: Buffers) -> Callable[[Batch], None]:
+        """Returns a function that runs a collective on PyTorch copies of its tensors, and copies the results back."""
+        import torch
+
+        method = getattr(self._peers, call.op)
+        targets = [buffers[value] for value in _values_in(call.output)]
+
+        def convert(argument: object, batch: Batch) -> Any:
+            if isinstance(argument, Value):
+                return torch.from_numpy(buffers[argument].read())
+            return batch if isinstance(argument, Batch) else argument
+
+        def run(batch: Batch) -> None:
+            result = method(*(convert(argument, batch) for argument in call.arguments))
+            results = result if isinstance(call.output, tuple) else [result]
+            for target, tensor in zip(targets, results, strict=False):  # `send` has no target
+                target.write(tensor.numpy())
+
+        return run
+
+
+class _Site(NamedTuple):
+    """Where a call is in the programs."""
+
+    call: Call
+    program: Any
+    op_number: int
 
 
 def _replay(program: Any, workspace: Any, batch: Batch) -> None:
@@ -51,45 +130,42 @@ def _replay(program: Any, workspace: Any, batch: Batch) -> None:
 
 
 class Pass:
-    """On one rank it is one program. Collectives part it into several."""
+    """A forward pass that is ready to run. On one rank it is one program; collectives cut it into several."""
 
-    def __init__(self, kernels: Any, workspace: Any, calls: list[Call], result: Value) -> None:
-        buffers = _plan_buffers(kernels, calls, result)
+    def __init__(self, traced: Trace, linker: Linker, workspace: Any) -> None:
+        self._linker = linker
+        self._buffers = _plan_buffers(linker.kernels, traced)
+        self._result = self._buffers[traced.result]
+        self._programs: list[Any] = []
+        self._parts: list[Callable[[Batch], None]] = []
+        self._expert_sites: dict[Experts, _Site] = {}
+        self.kernel_names = [call.op for call in traced.calls if not _is_collective(call)]
 
-        def bind(argument: Any) -> Any:
-            if isinstance(argument, Value):
-                return buffers[argument]
-            return [buffers[value] for value in _values(argument)] or argument
+        for is_collective, calls in groupby(traced.calls, _is_collective):
+            if is_collective:
+                self._parts += [linker.collective(call, self._buffers) for call in calls]
+            else:
+                self._add_program(list(calls), workspace)
 
-        self.names = [call.kernel for call in calls if isinstance(call.kernel, str)]
-        self._result, self._programs = buffers[result], list[Any]()
-        self._steps: list[Callable[[Batch], None]] = []
-        self._replaceable: dict[object, tuple[int, int, Any, list[Any]]] = {}
-        for in_python, run in groupby(calls, lambda call: callable(call.kernel)):
-            ops: list[Any] = []
-            for kernel, arguments, key in run:
-                bound = list(map(bind, arguments))
-                if callable(kernel):
-                    self._steps.append(partial(kernel, *bound))
-                    continue
-                if key:
-                    others = [None if isinstance(each, list) else each for each in bound]
-                    self._replaceable[key] = len(self._programs), len(ops), getattr(kernels, kernel), others
-                ops.append(getattr(kernels, kernel)(*bound))
-            if not in_python:
-                self._programs.append(kernels.Program(ops))
-                self._steps.append(partial(_replay, self._programs[-1], workspace))
+    def _add_program(self, calls: list[Call], workspace: Any) -> None:
+        program = self._linker.kernels.Program([self._linker.kernel(call, self._buffers) for call in calls])
+        self._programs.append(program)
+        self._parts.append(partial(_replay, program, workspace))
+        for op_number, call in enumerate(calls):
+            for argument in call.arguments:
+                if isinstance(argument, Experts):
+                    self._expert_sites[argument] = _Site(call, program, op_number)
 
     def __call__(self, batch: Batch) -> Any:
-        for step in self._steps:
-            step(batch)
+        for part in self._parts:
+            part(batch)
         return self._result
 
-    def replace_parameters(self, key: object, parameters: list[Any]) -> None:
-        if key not in self._replaceable:
-            return
-        program, index, kernel, arguments = self._replaceable[key]
-        self._programs[program].replace(index, kernel(*(parameters if each is None else each for each in arguments)))
+    def relink(self, experts: Experts) -> None:
+        """Makes the op of these experts anew, if this pass has it, after their selection has changed."""
+        if site := self._expert_sites.get(experts):
+            site.program.replace(site.op_number, self._linker.kernel(site.call, self._buffers))
 
     def take_profile(self) -> list[list[float]]:
+        """Returns the figures of each op, in the order of `kernel_names`."""
         return [figures for program in self._programs for figures in program.take_profile()]

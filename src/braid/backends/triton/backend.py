@@ -1,6 +1,5 @@
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,22 +7,27 @@ from torch import Tensor
 
 from braid.backends import Setup
 from braid.backends.reference import ReferenceBackend
+from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.sample import adjusted, described
+from braid.backends.trace import trace
 from braid.backends.triton import kernels
-from braid.backends.triton.cache import Cache
+from braid.backends.triton.cache import Cache, has_layout
 from braid.backends.triton.host_experts import HostExperts
 from braid.backends.triton.kernels.sample import choose
 from braid.backends.triton.ops import TritonOps
-from braid.backends.triton.steps import Steps
+from braid.backends.triton.steps import DeviceBatch, Steps
 from braid.backends.triton.weights import encoding_of
 from braid.checkpoint import Weight
 from braid.core import system
-from braid.core.batch import Batch, Unit
+from braid.core.batch import Batch, Rows, Unit
 from braid.core.draw import Draw, Sample
+from braid.core.stack import Stack
 from braid.errors import BraidError
-from braid.ops import Experts, Forward, Mlp, State
+from braid.ops import Experts, ExpertWeights, Forward, Mlp, State
 
 logger = logging.getLogger("braid")
+
+_CAPTURABLE_REFERENCE_OPS = ("concat", "split", "add", "mul", "activation")  # they read nothing on the host
 
 
 class TritonBackend(ReferenceBackend):
@@ -44,6 +48,7 @@ class TritonBackend(ReferenceBackend):
         self._host_weights: set[Weight] = set()
 
     def keep_on_host(self, weights: Sequence[Weight], mapped: bool | None) -> None:
+        assert isinstance(weights, ExpertWeights)
         self.ops.host_experts = self._host = HostExperts(self._setup.num_threads)
         self._host_weights, size = set(weights), sum(map(self._host.backend.weight_bytes, weights))
         if mapped or (mapped is None and size > 0.9 * system.available_memory()):
@@ -59,21 +64,40 @@ class TritonBackend(ReferenceBackend):
         return sum(each.data.nbytes for each in list(self.ops.matrices.values()))
 
     def unit_bytes(self, state: State) -> int:
-        return self._states.unit_bytes(state)
+        return self._states.unit_bytes(state) if has_layout(state) else super().unit_bytes(state)
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
-        self._states.allocate(states, counts)
+        self._states.allocate([state for state in states if has_layout(state)], counts)
+        super().allocate([state for state in states if not has_layout(state)], counts)
 
     def discard(self, kind: Unit, unit: int) -> None:
         self._states.discard(kind, unit)
 
     def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
-        # The host takes part in a step with other ranks, or with experts of its own.
-        uses_graphs = not (self._setup.is_eager or self._setup.peers or self._host)
-        run: Any = partial(forward, self.ops)
-        return self._loaded(Steps(run, self._states, self.ops.device, uses_graphs))
+        ops = self.ops
 
-    def replace_experts(self, experts: Experts, mlps: Sequence[Mlp]) -> None:
+        def run(batch: Batch, on_device: DeviceBatch) -> Tensor:
+            ops.step = on_device
+            return forward(ops, batch)
+
+        steps = Steps(run, self._states, ops.device)
+        loaded = self._loaded(steps)
+        steps.graph_rows = self._graph_rows(forward)
+        return loaded
+
+    def _graph_rows(self, forward: Forward[Any]) -> Rows | None:
+        """Returns the rows of a pass's result, or None if the host takes part in the pass, which rules a graph out."""
+        if self._setup.is_eager or self._setup.peers or self._host or self.ops.fallbacks:
+            return None
+        traced = trace(forward)
+        for call in traced.calls:
+            is_inherited = getattr(type(self.ops), call.op, None) is getattr(ReferenceOps, call.op, False)
+            if is_inherited and call.op not in _CAPTURABLE_REFERENCE_OPS:
+                logger.warning("the op %s has no GPU kernel, so it runs in plain PyTorch and without graphs", call.op)
+                return None
+        return traced.result.rows
+
+    def replace_experts(self, experts: Experts, mlps: Stack[Mlp]) -> None:
         if self._host:
             return self._host.backend.replace_experts(experts, mlps)
         self.ops.stacks.pop(experts, None)

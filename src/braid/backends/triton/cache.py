@@ -1,14 +1,16 @@
 """The cache on a device. The pools share one budget, so each unit is an allocation of its own, made at its first use,
 and kernels get addresses in the place of numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from braid.backends.triton.kernels import IS_INTERPRETED, padded
+from braid.core.arithmetic import ceil_div, round_up
 from braid.core.batch import PAGE_TOKENS, CacheSpec, Ints, Unit
 from braid.ops import Conv, DeltaRule, Hidden, KVState, State
 
@@ -22,7 +24,7 @@ class KVShape:
     value_width: int
     window: int
     first_position: int
-    type: str
+    cache_type: str  # not `type`, which Triton's compiler would take for the constant's own type
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,40 @@ class DeltaShape:
     max_drafts: int
 
 
+def _kv_bytes(state: KVState, spec: CacheSpec) -> int:
+    width = state.key_width + state.value_width
+    bytes_per_token = {"auto": 2 * width, "fp8": width, "int8": width + 4}[spec.type]
+    return state.num_heads * PAGE_TOKENS * bytes_per_token
+
+
+def _conv_bytes(conv: Conv, spec: CacheSpec) -> int:
+    return 4 * conv.weight.num_rows * (conv.weight.num_columns - 1 + spec.max_drafts)
+
+
+def _delta_bytes(rule: DeltaRule, spec: CacheSpec) -> int:
+    keys, columns = delta_block(rule)
+    num_blocks = rule.num_value_heads * ceil_div(rule.value_width, columns)
+    return 4 * num_blocks * (keys * columns + spec.max_drafts * (keys + columns + 1))
+
+
+def _hidden_bytes(state: Hidden, spec: CacheSpec) -> int:
+    return 4 * state.depth * state.width
+
+
+# The kinds of state that have kernels here, whose files describe the layouts. Any other kind is stored plainly, for the
+# reference op.
+_UNIT_BYTES: dict[str, Callable[[Any, CacheSpec], int]] = {
+    KVState.kind: _kv_bytes,
+    Conv.kind: _conv_bytes,
+    DeltaRule.kind: _delta_bytes,
+    Hidden.kind: _hidden_bytes,
+}
+
+
+def has_layout(state: State) -> bool:
+    return state.kind in _UNIT_BYTES
+
+
 class Cache:
     def __init__(self, spec: CacheSpec, device: torch.device) -> None:
         self.spec, self._device = spec, device
@@ -44,35 +80,20 @@ class Cache:
         self._addresses = {kind: np.zeros(1, np.int64) for kind in Unit}  # the last stays 0, for the number -1
 
     def kv_shape(self, state: KVState) -> KVShape:
-        widths = state.key_width, state.value_width
-        return KVShape(state.num_heads, *widths, state.window or 2**30, state.first_position, self.spec.type)
+        return replace(KVShape(**state.dimensions(self.spec)), window=state.window or 2**30)
 
     def delta_shape(self, rule: DeltaRule) -> DeltaShape:
-        heads = rule.num_key_heads, rule.num_value_heads
-        return DeltaShape(*heads, rule.key_width, rule.value_width, rule.tiled, self.spec.max_drafts)
+        return DeltaShape(**rule.dimensions(self.spec), tiled=rule.tiled)
 
     def unit_bytes(self, state: State) -> int:
-        """The kernels describe the layouts."""
-        max_drafts = self.spec.max_drafts
-        if isinstance(state, KVState):
-            width = state.key_width + state.value_width
-            size = state.num_heads * PAGE_TOKENS * {"auto": 2 * width, "fp8": width, "int8": width + 4}[self.spec.type]
-        elif isinstance(state, Conv):
-            size = 4 * state.weight.num_rows * (state.weight.num_columns - 1 + max_drafts)
-        elif isinstance(state, Hidden):
-            size = 4 * state.depth * state.width
-        else:
-            keys, columns = delta_block(state)
-            num_blocks = state.num_value_heads * -(-state.value_width // columns)
-            size = 4 * num_blocks * (keys * columns + max_drafts * (keys + columns + 1))
-        return size + -size % 16
+        return round_up(_UNIT_BYTES[state.kind](state, self.spec), 16)
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
         for state in states:
             self.offsets[state] = self._sizes[state.unit]
             self._sizes[state.unit] += self.unit_bytes(state)
-            if isinstance(state, Hidden):
-                shape = self.spec.num_hidden_rows, state.width
+            if state.stored_row_width:
+                shape = self.spec.num_hidden_rows, state.stored_row_width
                 self.hidden_rows = torch.empty(shape, dtype=torch.float32, device=self._device)
         self._addresses = {kind: np.zeros(counts[kind] + 1, np.int64) for kind in Unit}
 

@@ -1,4 +1,7 @@
-"""The ops as launches. None reads from the device, so a whole pass can be captured. A batch is a `DeviceBatch`."""
+"""The ops as launches.
+
+None reads from the device, so a whole pass can be captured. They read the batch's copy in `step`.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,13 +14,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from braid.backends.reference.ops import ReferenceOps
+from braid.backends.reference.overrides import supports
 from braid.backends.triton import kernels, products
 from braid.backends.triton.cache import Cache, delta_block
 from braid.backends.triton.kernels import attention, padded, recurrent, rows
 from braid.backends.triton.products import Schedule, Stack
+from braid.backends.triton.steps import DeviceBatch
 from braid.backends.triton.weights import Matrix
 from braid.checkpoint import Weight
-from braid.ops import Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router
+from braid.core.batch import Batch, Rows
+from braid.ops import Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Ops, Rope, Router
 
 logger = logging.getLogger("braid")
 
@@ -44,6 +50,7 @@ def _rows_per_program(count: int, width: int) -> int:
 
 class TritonOps(ReferenceOps):
     state_cache: Cache
+    step: DeviceBatch  # of the pass that is running
     host_experts: Callable[[Tensor, Tensor, Experts], Tensor] | None = None
 
     def __init__(self, *arguments: Any) -> None:
@@ -73,11 +80,17 @@ class TritonOps(ReferenceOps):
             return self.floats(weight)
         return self._constant((size, default), lambda: np.full(size, default, np.float32))
 
-    def embed(self, table: Weight, batch: Any, scale: float, first_token: int | None = None) -> Tensor:
-        return products.look_up(batch.token_ids - (first_token or 0), self._matrix(table), scale)
+    def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Tensor:
+        return products.look_up(self.step.token_ids - (first_token or 0), self._matrix(table), scale)
 
-    def take_logit_rows(self, x: Tensor, batch: Any) -> Tensor:
-        return x if len(x) == len(batch.logit_rows) else x.index_select(0, batch.logit_rows)
+    def input(self, name: str, width: int, rows: Rows, batch: Batch) -> Tensor:
+        return self.step.input(name, width, rows, batch)
+
+    def put_embedded_rows(self, x: Tensor, given: Tensor, batch: Batch, scale: float) -> Tensor:
+        return x.index_copy(0, self.step.embedded_rows, given * scale) if len(given) else x
+
+    def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x.index_select(0, self.step.logit_rows)
 
     def spread(self, x: Tensor, columns: NDArray[np.integer], width: int) -> Tensor:
         places = self._constant(columns.tobytes(), lambda: columns.astype(np.int64))
@@ -111,26 +124,32 @@ class TritonOps(ReferenceOps):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._norm_rope(x, norm.weight.num_columns, norm, None, None)
 
-    def rope(self, x: Tensor, rope: Rope, batch: Any, norm: Norm | None = None) -> Tensor:
-        positions = batch.positions if len(x) == len(batch.positions) else batch.logit_positions
+    @supports("Batch.rope_positions")
+    def rope(self, x: Tensor, rope: Rope, batch: Batch, norm: Norm | None = None) -> Tensor:
+        positions = self.step.logit_rope_positions if batch.output_rows is Rows.LOGITS else self.step.rope_positions
         return self._norm_rope(x, rope.head_width, norm, rope, positions)
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         return [products.multiply(x, self._matrix(layer.weight, layer.bias), layer.scale) for layer in layers]
 
-    def draft_logits(self, x: Tensor, head: Linear, batch: Any, first_token: int = 0) -> Tensor:
-        return self.linear(x, head)[0]
+    def draft_logits(self, x: Tensor, head: Linear, batch: Batch, first_token: int = 0) -> Tensor:
+        return Ops.draft_logits(self, x, head, batch, first_token)  # the reference op would read the host's batch
 
+    @supports("Mlp.activation=sigmoid")
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         up, gate = self.linear(x, mlp.up, mlp.gate)
         return self.linear(self._gate(up, gate, mlp.activation), mlp.down)[0]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Any, scale: float, sinks: Weight | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
     ) -> Tensor:
         shape, heads, group = self.state_cache.kv_shape(state), state.num_heads, q.shape[1] // k.shape[1]
-        place = batch.page_starts, batch.window_pages if state.window else batch.pages, self.state_cache.offsets[state]
-        given = (state.key_scales, state.value_scales) if shape.type == "fp8" else (None, None)
+        place = (
+            self.step.page_starts,
+            self.step.window_pages if state.window else self.step.pages,
+            self.state_cache.offsets[state],
+        )
+        given = (state.key_scales, state.value_scales) if shape.cache_type == "fp8" else (None, None)
         scales, widths = (
             [self._vector(each, heads, 1.0) for each in given],
             [padded(state.key_width, 16), padded(state.value_width, 16)],
@@ -140,8 +159,8 @@ class TritonOps(ReferenceOps):
             arguments = (
                 x,
                 scales[side],
-                batch.sequences,
-                batch.positions,
+                self.step.sequences,
+                self.step.positions,
                 *place,
                 len(x),
                 shape,
@@ -151,15 +170,18 @@ class TritonOps(ReferenceOps):
             )
             kernels.launch(attention.write, (-(-len(x) // step), heads), *arguments)
 
-        starts, num_sequences = batch.row_starts if len(q) == len(k) else batch.logit_starts, batch.shape.num_sequences
-        longest = min(batch.shape.longest, len(q)) * group
+        starts, num_sequences = (
+            self.step.logit_starts if batch.output_rows is Rows.LOGITS else self.step.row_starts,
+            self.step.shape.num_sequences,
+        )
+        longest = min(self.step.shape.longest, len(q)) * group
         size = products.tile_rows(longest)
         num_tiles = -(-longest // size)
         num_splits = min(
             max(_WANTED_PROGRAMS // max(num_sequences * num_tiles * heads, 1), 1), 32, shape.window // 64 + 1
         )
         partials = q.new_empty(len(q), heads * group, num_splits, state.value_width + 2)
-        rest = batch.row_starts, batch.positions, *place, scale, num_tiles, shape, group, size, *widths
+        rest = self.step.row_starts, self.step.positions, *place, scale, num_tiles, shape, group, size, *widths
         kernels.launch(
             attention.attend, (num_sequences * num_tiles, heads, num_splits), q, partials, scales[0], starts, *rest
         )
@@ -170,26 +192,34 @@ class TritonOps(ReferenceOps):
         kernels.launch(attention.merge, (-(-count // step),), partials, out, sink_scores, scales[1], starts, *sizes)
         return out
 
-    def causal_conv(self, x: Tensor, conv: Conv, batch: Any) -> Tensor:
+    def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
         out, (num_rows, width), taps = torch.empty_like(x), x.shape, conv.weight.num_columns
-        sources = batch.row_starts, batch.source_slots, batch.num_replayed
+        sources = self.step.row_starts, self.step.source_slots, self.step.num_replayed
         offset, step, num_blocks = self.state_cache.offsets[conv], _rows_per_program(num_rows, 256), -(-width // 256)
-        inputs = x, out, self.floats(conv.weight), batch.sequences, *sources, offset, num_rows
+        inputs = x, out, self.floats(conv.weight), self.step.sequences, *sources, offset, num_rows
         kernels.launch(recurrent.convolve, (-(-num_rows // step), num_blocks), *inputs, width, taps, step, 256)
         saves, depth = (
-            (batch.num_drafts, batch.row_slots, batch.next_saves),
+            (self.step.num_drafts, self.step.row_slots, self.step.next_saves),
             padded(taps - 1 + self.state_cache.spec.max_drafts),
         )
-        grid = batch.shape.num_sequences, num_blocks
+        grid = self.step.shape.num_sequences, num_blocks
         kernels.launch(recurrent.keep_inputs, grid, x, *sources, *saves, offset, width, taps, depth, 256)
         return out
 
-    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Any) -> Tensor:
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
+    ) -> Tensor:
         out, shape, (keys, columns) = torch.zeros_like(v), self.state_cache.delta_shape(rule), delta_block(rule)
-        grid = batch.shape.num_sequences, rule.num_value_heads, -(-rule.value_width // columns)
-        inputs = q, k, v, a, b, out, self.floats(rule.rates), self.floats(rule.rate_biases), batch.row_starts
-        slots = batch.source_slots, batch.num_replayed, batch.num_drafts, batch.row_slots, batch.next_saves
-        is_chunked = batch.shape.longest > padded(2 + shape.max_drafts)
+        grid = self.step.shape.num_sequences, rule.num_value_heads, -(-rule.value_width // columns)
+        inputs = q, k, v, a, b, out, self.floats(rule.rates), self.floats(rule.rate_biases), self.step.row_starts
+        slots = (
+            self.step.source_slots,
+            self.step.num_replayed,
+            self.step.num_drafts,
+            self.step.row_slots,
+            self.step.next_saves,
+        )
+        is_chunked = self.step.shape.longest > padded(2 + shape.max_drafts)
         kernels.launch(
             recurrent.delta_rule,
             grid,
@@ -203,20 +233,24 @@ class TritonOps(ReferenceOps):
         )
         return out
 
-    def _move_hidden(self, x: Tensor, numbers: Tensor, state: Hidden, batch: Any, shift: int) -> Tensor:
-        is_whole, step = len(x) == len(batch.positions), _rows_per_program(len(x), 256)
-        tokens = (batch.sequences, batch.positions) if is_whole else (batch.logit_sequences, batch.logit_positions)
-        place = batch.page_starts, batch.pages, self.state_cache.offsets[state]
+    def _move_hidden(self, x: Tensor, numbers: Tensor, state: Hidden, x_rows: Rows, shift: int) -> Tensor:
+        is_whole, step = x_rows is Rows.TOKENS, _rows_per_program(len(x), 256)
+        tokens = (
+            (self.step.sequences, self.step.positions)
+            if is_whole
+            else (self.step.logit_sequences, self.step.logit_positions)
+        )
+        place = self.step.page_starts, self.step.pages, self.state_cache.offsets[state]
         arguments = x, self.state_cache.hidden_rows, numbers, *tokens, *place, len(x), state.width, state.depth, shift
         kernels.launch(rows.move_hidden, (-(-len(x) // step), -(-state.width // 256)), *arguments, step, 256)
         return x
 
-    def save_hidden(self, x: Tensor, state: Hidden, batch: Any) -> None:
-        self._move_hidden(x, batch.hidden_targets, state, batch, 0)
+    def save_hidden(self, x: Tensor, state: Hidden, batch: Batch) -> None:
+        self._move_hidden(x, self.step.hidden_targets, state, batch.output_rows, 0)
 
-    def load_hidden(self, state: Hidden, batch: Any, shift: int) -> Tensor:
-        out = self.state_cache.hidden_rows.new_empty(len(batch.positions), state.width)
-        return self._move_hidden(out, batch.hidden_sources, state, batch, shift)
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Tensor:
+        out = self.state_cache.hidden_rows.new_empty(len(self.step.positions), state.width)
+        return self._move_hidden(out, self.step.hidden_sources, state, Rows.TOKENS, shift)
 
     def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
         (num_rows, count), num_chosen = logits.shape, router.top_k + (shared_logit is not None)
@@ -227,6 +261,7 @@ class TritonOps(ReferenceOps):
         kernels.launch(rows.route, (-(-num_rows // step),), *inputs, *sizes)
         return out
 
+    @supports("Mlp.activation=sigmoid")
     def experts(self, x: Tensor, routing: Tensor, experts: Experts) -> Tensor:
         if self.host_experts:
             return self.host_experts(x, routing, experts)

@@ -9,7 +9,7 @@ from typing import Any
 
 from braid.backends import choose_backend
 from braid.backends.native.kernels import load_kernels
-from braid.backends.traffic import bytes_read
+from braid.backends.sizes import bytes_read
 from braid.checkpoint import locate
 from braid.cli.bench.profile import profile
 from braid.cli.bench.rivals import Rival, Rivals

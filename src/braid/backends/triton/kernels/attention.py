@@ -16,7 +16,7 @@ NOTHING = tl.constexpr(-1e30)  # the peak of no scores
 @jit
 def _locate(layer: tl.tensor, head: tl.tensor, slots: tl.tensor, S: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
     """The addresses of some tokens' keys (side 0) or values (side 1), and those of their peaks."""
-    items = layer.to(tl.pointer_type(tl.float16 if S.type == "auto" else tl.int8))
+    items = layer.to(tl.pointer_type(tl.float16 if S.cache_type == "auto" else tl.int8))
     row = head * PAGE + slots
     peaks = (layer + S.num_heads * PAGE * (S.key_width + S.value_width)).to(tl.pointer_type(tl.float16))
     width: tl.constexpr = S.value_width if SIDE else S.key_width
@@ -47,9 +47,9 @@ def write(
     to, peak_to = _locate((page + offset).to(tl.pointer_type(tl.int8)), head, position % PAGE, S, SIDE)
     mask = is_real[:, None] & (columns < width)
     values = tl.load(x + (rows.to(tl.int64)[:, None] * S.num_heads + head) * width + columns, mask, 0.0)
-    if S.type == "auto":
+    if S.cache_type == "auto":
         items = tl.minimum(tl.maximum(values, -65504.0), 65504.0).to(tl.float16)
-    elif S.type == "fp8":
+    elif S.cache_type == "fp8":
         items = to_e4m3(tl.div_rn(values, tl.load(scales + head))).to(tl.int8)
     else:
         peaks = tl.minimum(tl.maximum(tl.max(tl.abs(values), 1), 2.0**-14), 65504.0).to(tl.float16)
@@ -65,9 +65,9 @@ def _read(
     width: tl.constexpr = S.value_width if SIDE else S.key_width
     rows, peaks = _locate(layer, head, tl.arange(0, PAGE), S, SIDE)
     items = tl.load(rows[:, None] + tl.arange(0, W)[None, :], is_seen[:, None] & (tl.arange(0, W) < width)[None, :], 0)
-    if S.type == "fp8":
+    if S.cache_type == "fp8":
         items = from_e4m3(items.to(tl.int32))
-    elif S.type == "int8":
+    elif S.cache_type == "int8":
         items = items.to(tl.float32) * (tl.load(peaks, is_seen, 0.0).to(tl.float32) / 127)[:, None]
     return items.to(tl.float16)
 

@@ -1,0 +1,71 @@
+"""What the runtime asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from braid.checkpoint import Weight
+from braid.core.batch import Batch, CacheSpec, Unit
+from braid.core.draw import Draw, Sample
+from braid.core.stack import Stack
+from braid.core.system import Memory
+from braid.ops import Collectives, Experts, ExpertWeights, Forward, Mlp, State, Tensor
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a backend is made from."""
+
+    device: str = "auto"
+    num_threads: int = 1
+    cache: CacheSpec = CacheSpec()
+    peers: Collectives[Any] | None = None  # the other ranks, which exchange PyTorch's tensors
+    is_eager: bool = False  # no pass may be captured as a graph
+
+
+class Backend(Protocol[Tensor]):
+    """The methods come in the order of their first use: sizing, loading, and then steps."""
+
+    description: str  # for the log
+
+    def memory(self) -> Memory:
+        """Returns the memory that holds this backend's weights and cache, and how much of it is free."""
+
+    def keep_on_host(self, weights: ExpertWeights, mapped: bool | None) -> None:
+        """Lets all experts run on the CPU. `weights` are theirs, and `mapped` is the option `mmap_experts`."""
+
+    def weight_bytes(self, weight: Weight) -> int:
+        """Returns how much of `memory()` the weight will take."""
+
+    def mappable_bytes(self, weight: Weight) -> int:
+        """Returns the part of `weight_bytes` that `keep_mapped` would save."""
+
+    def unit_bytes(self, state: State) -> int:
+        """Returns the memory that this state will take in each page or slot."""
+
+    def keep_mapped(self, weights: ExpertWeights) -> None:
+        """Leaves these weights in their files where it can, to be paged in as they are used."""
+
+    def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
+        """Reserves the cache, with this many of each `Unit`."""
+
+    def compile(self, forward: Forward[Tensor]) -> Callable[[Batch], Tensor]:
+        """Loads a pass's weights, and returns a function that runs it. Each result is valid until the next call."""
+
+    def loaded_bytes(self) -> int:
+        """Returns the bytes of weights that are loaded so far. Another thread asks this during `compile`."""
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Sample]:
+        """Makes one draw from each row of logits."""
+
+    def to_numpy(self, tensor: Tensor) -> NDArray[np.float32]:
+        """Returns a copy of the tensor."""
+
+    def discard(self, kind: Unit, unit: int) -> None:
+        """Frees a unit's memory. The pools share one budget, and another pool is about to count on it."""
+
+    def replace_experts(self, experts: Experts, mlps: Stack[Mlp]) -> None:
+        """Gives a layer another selection of its experts, between two steps. Reads the new ones and frees the old."""

@@ -1,0 +1,61 @@
+"""How much memory a model's passes hold and read, counted from their traces."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from braid.backends.base import Backend
+from braid.backends.trace import Value, trace
+from braid.checkpoint import Weight
+from braid.core.stack import Stack
+from braid.ops import Experts, ExpertWeights, Forward, Linear, State
+
+Found = TypeVar("Found")
+
+
+class WeightBytes(NamedTuple):
+    total: int
+    mappable: int  # the part of the total that need not be held if experts stay in their files
+
+
+def weight_bytes(backend: Backend[Any], passes: Iterable[Forward[Value]], mappable: ExpertWeights) -> WeightBytes:
+    """Returns what the weights of these passes will take on the backend. One that is used twice counts once."""
+    arguments = [call.arguments for forward in passes for call in trace(forward).calls]
+    counts = dict(_find(Weight, arguments))
+    mappable_counts = dict(_find(Weight, [mappable.held(experts) for experts in mappable.numbers]))
+    return WeightBytes(
+        total=sum(count * backend.weight_bytes(weight) for weight, count in counts.items()),
+        mappable=sum(count * backend.mappable_bytes(weight) for weight, count in mappable_counts.items()),
+    )
+
+
+def bytes_read(forward: Forward[Value], num_cached_tokens: int) -> int:
+    """Returns what decoding one token reads from memory: matrices in their stored formats, and the cache."""
+    total = 0
+    for call in trace(forward).calls:
+        arguments = call.arguments
+        if call.op == "embed":  # reads a single row
+            continue
+        if call.op == "experts":
+            _, routing, experts = arguments
+            assert isinstance(experts, Experts)
+            num_chosen = routing.width // 2
+            arguments = (experts.mlps[-num_chosen:],)  # the last ones, because a shared expert is always chosen
+        total += sum(count * layer.weight.num_bytes for layer, count in _find(Linear, arguments))
+        total += sum(argument.bytes_read(num_cached_tokens) for argument in arguments if isinstance(argument, State))
+    return total
+
+
+def _find(wanted: type[Found], argument: object, count: int = 1) -> Iterator[tuple[Found, int]]:
+    """Yields everything of the wanted type inside an argument, with how many like it it stands for."""
+    if isinstance(argument, wanted):
+        yield argument, count
+    elif isinstance(argument, Stack):
+        for example, num_alike in argument.census():
+            yield from _find(wanted, example, count * num_alike)
+    elif isinstance(argument, list | tuple):
+        for item in argument:
+            yield from _find(wanted, item, count)
+    elif is_dataclass(argument):
+        for field in fields(argument):
+            yield from _find(wanted, getattr(argument, field.name), count)

@@ -1,0 +1,220 @@
+"""The tracer: ops that compute nothing, and write a forward pass down as a list of calls.
+
+The native backend replays that list, and `backends/sizes.py` counts the memory that it needs and reads. The tracer
+knows the width and the row space of every tensor, so a model that mixes up its rows fails here, before any weight is
+read.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from braid.checkpoint import Weight
+from braid.core.batch import Batch, Rows
+from braid.ops import (
+    Activation,
+    Conv,
+    DeltaRule,
+    Experts,
+    Forward,
+    Hidden,
+    KVState,
+    Linear,
+    Mlp,
+    Norm,
+    Ops,
+    Rope,
+    Router,
+)
+from braid.ops.placement import ExpertPlacement
+
+_NO_VECTOR = ()  # stands for an optional vector that is absent
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of a traced pass. How many rows it has is known only when a batch comes."""
+
+    width: int
+    rows: Rows
+
+
+class Call(NamedTuple):
+    """One op of a traced pass, with the name and the order of arguments that csrc/kernels/ops.h gives it.
+
+    A collective has those of `Collectives` instead. A `Weight` among the arguments is a vector: matrices come inside a
+    `Linear`.
+    """
+
+    op: str
+    arguments: tuple[Any, ...]
+    output: Value | tuple[Value, ...] | None
+
+
+class Trace(NamedTuple):
+    calls: list[Call]
+    result: Value
+
+
+def trace(forward: Forward[Value], cache_type: str = "auto") -> Trace:
+    tracer = Tracer(cache_type)
+    result = forward(tracer, Batch.empty())
+    return Trace(tracer.calls, result)
+
+
+def _require_rows(op: str, rows: Rows, *tensors: Value) -> None:
+    for tensor in tensors:
+        if tensor.rows is not rows:
+            raise TypeError(f"{op} needs a tensor whose rows are {rows.name}, and was given {tensor.rows.name}")
+
+
+class Tracer(Ops[Value]):
+    """It has a method for each native kernel. A coarse op without one is traced as the finer ops that make it up."""
+
+    def __init__(self, cache_type: str) -> None:
+        self.calls: list[Call] = []
+        self._cache_type = cache_type
+        self._angles: dict[Rope, Value] = {}
+
+    def _record(self, op: str, *arguments: Any, width: int, rows: Rows) -> Value:
+        output = Value(width, rows)
+        self.calls.append(Call(op, arguments, output))
+        return output
+
+    def _record_like(self, op: str, x: Value, *arguments: Any) -> Value:
+        """Records an op whose tensors all have the rows of x, and whose result also has its width."""
+        _require_rows(op, x.rows, *(argument for argument in arguments if isinstance(argument, Value)))
+        return self._record(op, x, *arguments, width=x.width, rows=x.rows)
+
+    def _record_several(self, op: str, *arguments: Any, widths: Sequence[int], rows: Rows) -> tuple[Value, ...]:
+        outputs = tuple(Value(width, rows) for width in widths)
+        self.calls.append(Call(op, arguments, outputs))
+        return outputs
+
+    def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Value:
+        first = -1 if first_token is None else first_token
+        return self._record("embed", Linear(table, scale=scale), first, width=table.num_columns, rows=Rows.TOKENS)
+
+    def input(self, name: str, width: int, rows: Rows, batch: Batch) -> Value:
+        return self._record("input", name, rows, width=width, rows=rows)
+
+    def take_logit_rows(self, x: Value, batch: Batch) -> Value:
+        _require_rows("take_logit_rows", Rows.TOKENS, x)
+        return self._record("take_logit_rows", x, width=x.width, rows=Rows.LOGITS)
+
+    def put_embedded_rows(self, x: Value, given: Value, batch: Batch, scale: float) -> Value:
+        _require_rows("put_embedded_rows", Rows.TOKENS, x)
+        _require_rows("put_embedded_rows", Rows.EMBEDDED, given)
+        return self._record("put_embedded_rows", x, given, scale, width=x.width, rows=Rows.TOKENS)
+
+    def concat(self, *parts: Value) -> Value:
+        _require_rows("concat", parts[0].rows, *parts)
+        return self._record("concat", parts, width=sum(part.width for part in parts), rows=parts[0].rows)
+
+    def split(self, x: Value, widths: Sequence[int]) -> Sequence[Value]:
+        return self._record_several("split", x, widths=widths, rows=x.rows)
+
+    def spread(self, x: Value, columns: NDArray[np.integer], width: int) -> Value:
+        return self._record("spread", x, columns, width=width, rows=x.rows)
+
+    def add(self, x: Value, y: Value, scale: float) -> Value:
+        return self._record_like("add", x, y, scale)
+
+    def mul(self, x: Value, y: Value) -> Value:
+        return self._record_like("mul", x, y)
+
+    def activation(self, x: Value, kind: Activation) -> Value:
+        return self._record_like("activation", x, kind)
+
+    def sigmoid_gate(self, x: Value, gate: Value) -> Value:
+        return self._record_like("sigmoid_gate", x, gate)
+
+    def silu_gate(self, x: Value, gate: Value) -> Value:
+        return self._record_like("silu_gate", x, gate)
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._record_like("norm", x, norm.weight, norm.eps)
+
+    def linear(self, x: Value, *layers: Linear) -> Sequence[Value]:
+        widths = [layer.weight.num_rows for layer in layers]
+        return self._record_several("linear", x, layers, widths=widths, rows=x.rows)
+
+    def draft_logits(self, x: Value, head: Linear, batch: Batch, first_token: int = 0) -> Value:
+        return self._record("draft_logits", x, head, first_token, width=head.weight.num_rows, rows=x.rows)
+
+    def gated_mlp(self, x: Value, mlp: Mlp) -> Value:
+        return self._record_like("gated_mlp", x, mlp)
+
+    def route(self, logits: Value, router: Router, shared_logit: Value | None = None) -> Value:
+        num_chosen = router.top_k
+        if shared_logit is not None:
+            _require_rows("route", logits.rows, shared_logit)
+            num_chosen += 1
+        return self._record("route", logits, router, shared_logit, width=2 * num_chosen, rows=logits.rows)
+
+    def experts(self, x: Value, routing: Value, experts: Experts) -> Value:
+        return self._record_like("experts", x, routing, experts)
+
+    def rope(self, x: Value, rope: Rope, batch: Batch, norm: Norm | None = None) -> Value:
+        _require_rows("rope", batch.output_rows, x)
+        if norm:
+            x = self.norm(x, norm)
+        if rope not in self._angles:  # the layers of a pass share their cosines and sines
+            width = 2 * len(rope.frequencies)
+            self._angles[rope] = self._record(
+                "rope_angles", rope.frequencies, rope.amplitude, width=width, rows=Rows.TOKENS
+            )
+        return self._record("rope", x, x.rows, self._angles[rope], rope.head_width, width=x.width, rows=x.rows)
+
+    def attention(
+        self, q: Value, k: Value, v: Value, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> Value:
+        _require_rows("attention", batch.output_rows, q)
+        _require_rows("attention", Rows.TOKENS, k, v)
+        vectors = [sinks, None, None]
+        if self._cache_type == "fp8":  # no other cache reads the scales, so damaged ones harm no other
+            vectors = [sinks, state.key_scales, state.value_scales]
+        arguments = (q, q.rows, k, v, state, scale, *(vector or _NO_VECTOR for vector in vectors))
+        width = q.width // state.key_width * state.value_width
+        return self._record("attention", *arguments, width=width, rows=q.rows)
+
+    def causal_conv(self, x: Value, conv: Conv, batch: Batch) -> Value:
+        _require_rows("causal_conv", Rows.TOKENS, x)
+        return self._record_like("causal_conv", x, conv, conv.weight)
+
+    def delta_rule(self, q: Value, k: Value, v: Value, a: Value, b: Value, rule: DeltaRule, batch: Batch) -> Value:
+        _require_rows("delta_rule", Rows.TOKENS, q, k, v, a, b)
+        arguments = (q, k, v, a, b, rule, rule.rates, rule.rate_biases, rule.tiled)
+        return self._record("delta_rule", *arguments, width=v.width, rows=Rows.TOKENS)
+
+    def save_hidden(self, x: Value, state: Hidden, batch: Batch) -> None:
+        _require_rows("save_hidden", batch.output_rows, x)
+        self.calls.append(Call("save_hidden", (x, x.rows, state), None))
+
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Value:
+        return self._record("load_hidden", state, shift, width=state.width, rows=Rows.TOKENS)
+
+    def all_reduce(self, x: Value) -> Value:
+        return self._record_like("all_reduce", x)
+
+    def all_gather(self, x: Value, widths: Sequence[int]) -> Value:
+        return self._record("all_gather", x, widths, width=sum(widths), rows=x.rows)
+
+    def send(self, x: Value) -> None:
+        _require_rows("send", Rows.TOKENS, x)
+        self.calls.append(Call("send", (x,), None))
+
+    def receive(self, batch: Batch, width: int) -> Value:
+        return self._record("receive", batch, width, width=width, rows=Rows.TOKENS)
+
+    def dispatch(self, x: Value, routing: Value, placement: ExpertPlacement) -> tuple[Value, Value]:
+        _require_rows("dispatch", x.rows, routing)
+        rows, choices = self._record_several("dispatch", x, routing, placement, widths=(x.width, 2), rows=Rows.OTHER)
+        return rows, choices
+
+    def combine(self, results: Value, routing: Value, placement: ExpertPlacement) -> Value:
+        _require_rows("combine", Rows.OTHER, results)
+        return self._record("combine", results, routing, placement, width=results.width, rows=routing.rows)

@@ -1,0 +1,166 @@
+"""The cases of the ops that keep state in the cache. Each yields the arrays that backends must agree on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from braid.conformance.trial import Results, Trial
+from braid.conformance.weights import floats
+from braid.core.batch import Batch, CacheSpec, Rows
+from braid.ops import Conv, DeltaRule, Hidden, KVState, Ops, State
+
+_NUM_SEQUENCES = 3
+_TABLE_PAGES = 20  # of each sequence
+_NUM_TOKENS = 200  # distinct ones, each of which names a row of the inputs
+_MAX_DRAFTS = 3
+_FIRST_SNAPSHOT_SLOT = 20
+
+
+class _Step(NamedTuple):
+    """How many rows of each kind each sequence has in one step."""
+
+    num_known: tuple[int, ...]
+    num_drafts: tuple[int, ...] = (0, 0, 0)
+
+
+_STEPS = (
+    _Step((70, 5, 33)),
+    _Step((37, 1, 2)),
+    _Step((1, 1, 1), num_drafts=(3, 0, 2)),
+    _Step((1, 1, 1), num_drafts=(1, 3, 0)),
+    _Step((1, 1, 1)),
+)
+
+
+def _batches() -> Iterator[Batch]:
+    """Yields three sequences in ragged prefill chunks, and then with drafts, of which some turn out right.
+
+    Each has scattered pages, and slots that change. The last batch resumes the first sequence from a snapshot.
+    """
+    rng = np.random.default_rng(1)
+    pages = rng.permutation(_NUM_SEQUENCES * _TABLE_PAGES).tolist()
+    window_pages = pages[::-1]
+    lengths = np.zeros(_NUM_SEQUENCES, int)
+    source_slots = [-1] * _NUM_SEQUENCES
+    num_replayed = [0] * _NUM_SEQUENCES
+    for number, step in enumerate(_STEPS):
+        counts = np.add(step.num_known, step.num_drafts)
+        row_starts = [0, *accumulate(counts)]
+        num_rows = row_starts[-1]
+        positions: list[int] = []
+        row_slots = [-1] * num_rows
+        target_slots = [_NUM_SEQUENCES * (number // 2) + sequence for sequence in range(_NUM_SEQUENCES)]
+        for sequence, num_known in enumerate(step.num_known):
+            positions += range(lengths[sequence], lengths[sequence] + counts[sequence])
+            row_slots[row_starts[sequence] + num_known // 2] = _FIRST_SNAPSHOT_SLOT + sequence
+            row_slots[row_starts[sequence] + num_known - 1] = target_slots[sequence]
+        is_prefill = max(step.num_known) > 1
+        yield Batch.of(
+            token_ids=rng.integers(0, _NUM_TOKENS, num_rows),
+            positions=positions,
+            row_starts=row_starts,
+            logit_rows=[row_starts[1] - 2, row_starts[1] - 1, num_rows - 1] if is_prefill else range(num_rows),
+            pages=pages,
+            page_starts=range(0, len(pages) + 1, _TABLE_PAGES),
+            window_pages=window_pages,
+            source_slots=source_slots,
+            row_slots=row_slots,
+            num_replayed=num_replayed,
+            num_drafts=step.num_drafts,
+        )
+        source_slots = target_slots
+        num_replayed = [min(count, 2 - number % 2) for count in step.num_drafts]
+        lengths += np.add(step.num_known, num_replayed)
+    yield Batch.of(
+        token_ids=[5],
+        positions=[19],
+        row_starts=[0, 1],
+        logit_rows=[0],
+        pages=pages[:_TABLE_PAGES],
+        page_starts=[0, _TABLE_PAGES],
+        window_pages=window_pages[:_TABLE_PAGES],
+        source_slots=[_FIRST_SNAPSHOT_SLOT],
+        row_slots=[30],
+        num_replayed=[0],
+        num_drafts=[0],
+    )
+
+
+def _run_steps(
+    trial: Trial, state: State, function: Callable[..., Any], widths: Sequence[int], cache_type: str = "auto"
+) -> Results:
+    """Runs `function(ops, batch, *tensors)` on each batch, with random tensors of these widths."""
+    trial.start([state], CacheSpec(cache_type, _MAX_DRAFTS))
+    run = trial.compile(function, *(trial.normal(_NUM_TOKENS, width) for width in widths))
+    return map(run, _batches())
+
+
+def attention(
+    trial: Trial,
+    *,
+    kv_heads: int,
+    group: int,
+    widths: tuple[int, int],
+    window: int | None = None,
+    cache_type: str = "auto",
+    query_rows: Rows = Rows.TOKENS,
+) -> Results:
+    """Tries attention with `group` query heads for each KV head. Where there is a window, there are sinks too."""
+    key_width, value_width = widths
+    state = KVState(
+        num_heads=kv_heads,
+        key_width=key_width,
+        value_width=value_width,
+        window=window,
+        key_scales=floats(trial.rng.uniform(0.01, 2, kv_heads)),
+        value_scales=floats(trial.rng.uniform(0.01, 2, kv_heads)),
+    )
+    sinks = floats(3 * trial.normal(kv_heads * group)) if window else None
+
+    def attend(ops: Ops[Any], batch: Batch, q: Any, k: Any, v: Any) -> Any:
+        if query_rows is Rows.LOGITS:
+            q = ops.take_logit_rows(q, batch)
+        return ops.attention(q, k, v, state, batch.with_output_rows(query_rows), 0.2, sinks)
+
+    qkv_widths = [kv_heads * group * key_width, kv_heads * key_width, kv_heads * value_width]
+    return _run_steps(trial, state, attend, qkv_widths, cache_type)
+
+
+def causal_conv(trial: Trial, *, channels: int, taps: int) -> Results:
+    conv = Conv(floats(trial.normal(channels, taps)))
+    return _run_steps(trial, conv, lambda ops, batch, x: ops.causal_conv(x, conv, batch), [channels])
+
+
+def delta_rule(trial: Trial, *, key_width: int, value_width: int, tiled: bool) -> Results:
+    rule = DeltaRule(
+        num_key_heads=2,
+        key_width=key_width,
+        value_width=value_width,
+        rates=floats(trial.rng.random(4)),
+        rate_biases=floats(trial.normal(4) - 2),
+        tiled=tiled,
+    )
+    widths = [2 * key_width, 2 * key_width, 4 * value_width, 4, 4]
+    return _run_steps(trial, rule, lambda ops, batch, *tensors: ops.delta_rule(*tensors, rule, batch), widths)
+
+
+def hidden(trial: Trial) -> Results:
+    """Saves 33 hidden states, and loads two from the end of their first page and one from the store of rows."""
+    state = Hidden(300, depth=2)
+
+    def save(ops: Ops[Any], batch: Batch, x: Any) -> Any:
+        ops.save_hidden(x, state, batch)
+        return x
+
+    trial.start([state], CacheSpec(max_drafts=_MAX_DRAFTS, num_hidden_rows=40))
+    saving = trial.compile(save, trial.normal(33, 300))
+    loading = trial.compile(lambda ops, batch: ops.load_hidden(state, batch, 2))
+    table: dict[str, Any] = {"pages": [7, 3], "page_starts": [0, 2]}
+    saving(
+        Batch.of(token_ids=range(33), positions=range(33), row_starts=[0, 33], hidden_targets=range(39, 6, -1), **table)
+    )
+    yield loading(
+        Batch.of(token_ids=[0, 0, 0], positions=[32, 33, 34], row_starts=[0, 3], hidden_sources=[-1, -1, 7], **table)
+    )

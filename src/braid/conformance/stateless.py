@@ -1,0 +1,201 @@
+"""The cases of the ops that keep no state, and of sampling. Each yields the arrays that backends must agree on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+
+from braid.conformance.trial import Results, Trial, rows_batch
+from braid.conformance.weights import floats, random_weight
+from braid.core.batch import EMBEDDINGS, Batch, Rows
+from braid.core.draw import Draw
+from braid.core.stack import Stack
+from braid.ops import Activation, Experts, Linear, Mlp, Norm, Ops, Rope, Router
+
+
+def embed(trial: Trial, format_name: str) -> Results:
+    table = random_weight(format_name, 43, 512, trial.rng)
+    run = trial.start().compile(lambda ops, batch: ops.embed(table, batch, 1.5))
+    yield run(rows_batch(range(43)))
+
+
+def embedded_rows(trial: Trial) -> Results:
+    def put(ops: Ops[Any], batch: Batch, x: Any) -> Any:
+        return ops.put_embedded_rows(x, ops.input(EMBEDDINGS, 45, Rows.EMBEDDED, batch), batch, 1.5)
+
+    run = trial.start().compile(put, trial.normal(9, 45))
+    given = trial.normal(3, 45).astype(np.float32)
+    yield run(rows_batch(range(9), embedded_rows=[0, 4, 8], inputs={EMBEDDINGS: given}))
+    yield run(rows_batch([3], embedded_rows=[0], inputs={EMBEDDINGS: given[1:2]}))  # as short as a step of decoding
+    yield run(rows_batch([3]))
+
+
+def linear(trial: Trial, format_name: str) -> Results:
+    layer = Linear(random_weight(format_name, 275, 512, trial.rng), floats(10 * trial.normal(275)), 0.5)
+    run = trial.start().compile(lambda ops, batch, x: ops.linear(x, layer)[0], trial.normal(70, 512))
+    yield run(rows_batch(range(1)))
+    yield run(rows_batch(range(70)))
+
+
+def odd_linear(trial: Trial) -> Results:
+    """Tries columns that are not in the order of their groups, and widths that are no multiple of a vector."""
+
+    def side_by_side(ops: Ops[Any], batch: Batch, x: Any) -> Any:
+        return ops.concat(*ops.linear(x, *layers))
+
+    groups = trial.rng.permutation(384) // 128
+    shuffled = replace(random_weight("INT4", 40, 384, trial.rng), groups=lambda: groups)
+    layers = [Linear(shuffled, floats(trial.normal(40))), Linear(random_weight("Q8_0", 33, 384, trial.rng))]
+    yield trial.run(side_by_side, trial.normal(9, 384))
+    yield trial.compile(lambda ops, batch: ops.embed(shuffled, batch, 1.0))(rows_batch(range(5)))
+    layers = [Linear(random_weight(name, 21, 150, trial.rng), floats(trial.normal(21))) for name in ("FP8", "BF16")]
+    yield trial.run(side_by_side, trial.normal(9, 150))
+
+
+def rows(trial: Trial) -> Results:
+    """Tries the gates, and the ops that move rows and columns."""
+    x, y = 30 * trial.normal(2, 9, 45)
+    columns = trial.rng.permutation(99)[:90]
+    table = floats(trial.normal(4, 7))
+    yield trial.run(lambda ops, batch, x, y: ops.add(ops.silu_gate(ops.sigmoid_gate(x, y), y), x, 0.3), x, y)
+    yield trial.run(lambda ops, batch, x, y: ops.spread(ops.concat(x, y), columns, 99), x, y)
+    batch = rows_batch(range(9), logit_rows=[7, 8])
+    yield trial.compile(lambda ops, batch, x: ops.take_logit_rows(x, batch), x)(batch)
+    yield trial.compile(lambda ops, batch: ops.embed(table, batch, 2.0, 3))(batch)
+
+
+def primitives(trial: Trial) -> Results:
+    """Tries the small ops that coarse ones are made of."""
+    x = 3 * trial.normal(9, 97)
+    for kind in get_args(Activation):
+
+        def gated(ops: Ops[Any], batch: Batch, x: Any, kind: Activation = kind) -> Any:
+            gate, rest, up = ops.split(x, [45, 7, 45])
+            return ops.concat(ops.mul(ops.activation(gate, kind), up), rest)
+
+        yield trial.run(gated, x)
+
+
+def draft_logits(trial: Trial) -> Results:
+    head = Linear(floats(trial.normal(100, 20)))
+    run = trial.start().compile(lambda ops, batch, x: ops.draft_logits(x, head, batch, 64), trial.normal(2, 20))
+    yield run(rows_batch([0, 1]))
+    # The head has the tokens 64 to 163, so only strips 3 and 5 are in it. The other outputs may be anything.
+    yield run(rows_batch([0, 1], head_strips=[0, 3, 5, 9]))[:, [*range(32, 64), *range(96, 100)]]
+
+
+def norm_and_rope(trial: Trial, width: int, rope_positions: Sequence[int] = ()) -> Results:
+    norm = Norm(floats(trial.normal(width)), 1e-3)
+    rope = Rope(width, trial.rng.random(width // 3, np.float32), 1.2)
+    x = trial.normal(70, 3 * width)
+
+    def turn_logit_rows(ops: Ops[Any], batch: Batch, x: Any) -> Any:
+        return ops.rope(ops.take_logit_rows(x, batch), rope, batch.with_output_rows(Rows.LOGITS), norm)
+
+    turn_all = trial.start().compile(lambda ops, batch, x: ops.rope(ops.norm(x, norm), rope, batch), x)
+    yield turn_all(rows_batch(range(70), rope_positions=rope_positions))
+    yield trial.compile(turn_logit_rows, x)(rows_batch(range(70), logit_rows=[68, 69], rope_positions=rope_positions))
+
+
+def gated_mlp(trial: Trial, activation: Activation) -> Results:
+    identity = Linear(floats(np.eye(45)))
+    mlp = Mlp(identity, identity, identity, activation)
+    x = trial.normal(20, 45) * np.geomspace(0.5, 30, 20)[:, None]
+    yield trial.run(lambda ops, batch, x: ops.gated_mlp(x, mlp), x)
+
+
+def route(trial: Trial) -> Results:
+    """Yields the experts' numbers and their weights apart, so that the large numbers hide no error in the weights."""
+    logits = trial.normal(40, 42)
+    shared_logits = trial.normal(40, 1)
+    bias = floats(trial.normal(42) - 1)
+    grouped = Router(5, renormalize=True, sigmoid=True, bias=bias, num_groups=7, top_groups=2, scale=2.5)
+    yield from np.hsplit(trial.run(lambda ops, batch, x: ops.route(x, Router(5, renormalize=False)), logits), 2)
+    yield from np.hsplit(trial.run(lambda ops, batch, x: ops.route(x, Router(1, renormalize=True)), logits), 2)
+    routing = trial.run(lambda ops, batch, x, shared: ops.route(x, grouped, shared), logits, shared_logits)
+    yield from np.hsplit(routing, 2)
+
+
+def experts(trial: Trial) -> Results:
+    """Tries experts of mixed formats and widths, and then another selection of them."""
+
+    def expert(*format_names: str, width: int = 256) -> Mlp:
+        layers = []
+        for name, shape in zip(format_names, [(width, 256), (width, 256), (256, width)], strict=True):
+            layers.append(Linear(random_weight(name, *shape, trial.rng), floats(trial.normal(shape[0])), 0.03))
+        gate, up, down = layers
+        return Mlp(gate, up, down)
+
+    def mix(ops: Ops[Any], batch: Batch, x: Any, logits: Any) -> Any:
+        return ops.experts(x, ops.route(logits, Router(2, renormalize=True)), held)
+
+    mlps = Stack.of([*(expert("Q4_K", "INT4", "Q6_K") for _ in range(3)), expert("BF16", "F16", "F32", width=40)])
+    held = Experts(mlps.select([1, 2, 3]))
+    # Experts are replaced only among several ranks.
+    run = trial.start(peers=_Mirror()).compile(mix, trial.normal(120, 256), trial.normal(120, 3))
+    yield run(rows_batch(range(120)))
+    trial.backend.replace_experts(held, mlps.select([2, 0, 3]))
+    yield run(rows_batch(range(3)))
+
+
+class _Mirror:
+    """Peers whose answers show what they were asked."""
+
+    def __init__(self) -> None:
+        self._sent: Any = None
+
+    def all_reduce(self, x: Any) -> Any:
+        return 2 * x
+
+    def all_gather(self, x: Any, widths: Sequence[int]) -> Any:
+        return x.repeat(1, len(widths))
+
+    def send(self, x: Any) -> None:
+        self._sent = x
+
+    def receive(self, batch: Batch, width: int) -> Any:
+        return self._sent + 1
+
+    def dispatch(self, x: Any, routing: Any, placement: Any) -> Any:
+        return x.repeat(2, 1), routing.repeat(2, 1)
+
+    def combine(self, results: Any, routing: Any, placement: Any) -> Any:
+        return results[len(routing) :] * routing[:, 1:]
+
+
+def collectives(trial: Trial) -> Results:
+    def exchange(ops: Any, batch: Batch, x: Any, routing: Any) -> Any:
+        ops.send(ops.all_gather(ops.all_reduce(x), [5, 5]))
+        dispatched, _ = ops.dispatch(ops.receive(batch, 10), routing, None)
+        return ops.combine(dispatched, routing, None)
+
+    run = trial.start(peers=_Mirror()).compile(exchange, trial.normal(3, 5), trial.normal(3, 2))
+    yield run(rows_batch(range(3)))
+
+
+def sample(trial: Trial) -> Results:
+    """Yields, for each draw, its token with the rank and the top tokens, and then its logprobs."""
+    vocab_size = 9000
+    mask_bytes = 1128  # whole 32-bit words
+    kinds = [
+        Draw(),
+        Draw(temperature=1.0),
+        Draw(temperature=0.7, top_p=0.8),
+        Draw(temperature=1.5, top_k=5, num_logprobs=3),
+        Draw(temperature=2.0, top_p=0.9, min_p=0.02, top_k=40),
+        Draw(temperature=1.0, biases=[(3, 8.0)], repetition_penalty=2.0, repeated=range(4, 5000), penalties=[(3, 1.0)]),
+        Draw(temperature=1.0, allowed=trial.rng.bytes(mask_bytes), num_logprobs=0),
+        Draw(given_token=17, num_logprobs=2),
+        Draw(allowed=bytes(mask_bytes)),
+    ]
+    draws = [draw._replace(key=int(trial.rng.integers(2**63)) * 2 + 1) for draw in kinds * 2]
+    table = floats(2 * trial.normal(len(draws), vocab_size))
+    forward = trial.start().backend.compile(lambda ops, batch: ops.embed(table, batch, 1.0))
+    for token, logprobs in trial.backend.sample(forward(rows_batch(range(len(draws)))), draws):
+        if logprobs is None:
+            yield np.array([[token]])
+            yield np.array([[0]])
+        else:
+            yield np.array([token, logprobs.rank, *logprobs.top_tokens])[:, None]
+            yield np.array([[logprobs.logprob, *logprobs.top_logprobs]])

@@ -1,0 +1,145 @@
+"""A mixture of experts: many gated MLPs, of which a router picks a few for each row."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from braid.checkpoint import Config, WeightStore
+from braid.core.stack import Stack
+from braid.errors import BraidError
+from braid.layers.mlp import DenseMlp, MlpSpec, can_slice, own_slice
+from braid.layers.sharded import sum_over_ranks
+from braid.layers.weights import linear
+from braid.ops import Experts, Linear, Mlp, Ops, Router, Tensor
+from braid.ops.placement import ExpertPlacement
+from braid.ops.sharding import RankLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    count: int
+    expert: MlpSpec
+    router: Router  # without its bias, which is a weight
+    has_router_bias: bool = False
+
+    @classmethod
+    def read_sigmoid_routed(cls, config: Config) -> "ExpertsSpec":
+        """Reads experts that are chosen by sigmoid scores with a balancing bias, perhaps from the best groups."""
+        config.choice("scoring_func", ("sigmoid",), "sigmoid")
+        num_groups = config.integer("n_group", 1)
+        router = Router(
+            top_k=config.integer("num_experts_per_tok"),
+            renormalize=config.flag("norm_topk_prob", True),
+            sigmoid=True,
+            num_groups=num_groups,
+            top_groups=config.integer("topk_group", 1, high=num_groups),
+            scale=config.number("routed_scaling_factor", 1.0),
+        )
+        expert = MlpSpec.read_expert(config, config.integer("moe_intermediate_size"))
+        return cls(count=config.integer("n_routed_experts"), expert=expert, router=router, has_router_bias=True)
+
+
+class SharedExpert(NamedTuple):
+    """An expert that every row uses, weighted by the sigmoid of `gate`'s one output."""
+
+    mlp: Mlp
+    gate: Linear
+
+
+class MixtureOfExperts:
+    """Each rank has a slice of every expert, or some whole ones if the layout says so or slices would cut blocks."""
+
+    def __init__(
+        self, weights: WeightStore, spec: ExpertsSpec, layout: RankLayout, shared: SharedExpert | None = None
+    ) -> None:
+        _check_groups(weights.source, spec)
+        self.count = spec.count
+        self.layout = layout
+        self.router = spec.router
+        if spec.has_router_bias:
+            self.router = replace(spec.router, bias=weights.take("gate.e_score_correction_bias", spec.count))
+        self.gates = [linear(weights.scope("gate"), spec.count, spec.expert.hidden_size)]
+        self._whole = _take_experts(weights.scope("experts"), spec)
+        if shared:
+            self.gates.append(shared.gate)
+            self._whole = self._whole.appended(shared.mlp)
+
+        self.placement: ExpertPlacement | None = None
+        if layout.whole_experts or not _can_slice_all(self._whole, layout):
+            self.placement = ExpertPlacement(spec.count, layout)
+            self.experts = Experts(self.placed(self.placement))
+        else:
+            self.experts = Experts(self._whole.map(lambda mlp: own_slice(mlp, layout)))
+
+    @property
+    def num_with_shared(self) -> int:
+        """The number of experts, with the shared one, which is numbered after the others."""
+        return len(self._whole)
+
+    def placed(self, placement: ExpertPlacement) -> Stack[Mlp]:
+        """Returns the whole experts that this rank holds under a placement. Every rank holds the shared one."""
+        return self._whole.select([*placement.own_experts, *range(self.count, self.num_with_shared)])
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        logits, *shared_logit = ops.linear(x, *self.gates)
+        routing = ops.route(logits, self.router, *shared_logit)
+        if self.placement is None:
+            return sum_over_ranks(ops, ops.experts(x, routing, self.experts), self.layout)
+        rows, own_routing = ops.dispatch(x, routing, self.placement)
+        return ops.combine(ops.experts(rows, own_routing, self.experts), routing, self.placement)
+
+
+def feed_forward(weights: WeightStore, spec: MlpSpec | ExpertsSpec, layout: RankLayout) -> DenseMlp | MixtureOfExperts:
+    """Builds whichever of the two the spec describes."""
+    if isinstance(spec, MlpSpec):
+        return DenseMlp(weights, spec, layout)
+    return MixtureOfExperts(weights, spec, layout)
+
+
+def _check_groups(source: str, spec: ExpertsSpec) -> None:
+    router = spec.router
+    group_size, num_left_over = divmod(spec.count, router.num_groups)
+    has_enough = router.top_k <= router.top_groups * group_size
+    can_rank_groups = group_size >= 2 or router.top_groups == router.num_groups  # a group is worth its best two
+    if num_left_over or not has_enough or not can_rank_groups:
+        raise BraidError(
+            f"{source}: a token cannot choose {router.top_k} of {spec.count} experts "
+            f"from {router.top_groups} of {router.num_groups} groups"
+        )
+
+
+def _can_slice_all(mlps: Stack[Mlp], layout: RankLayout) -> bool:
+    if layout.tensor_size == 1:
+        return True
+    examples = [mlp for mlp, _ in mlps.census()]
+    if any(mlp.down.weight.format.has_zeros for mlp in examples):  # each may have its columns in an order of its own
+        return all(can_slice(mlps.make(number), layout) for number in mlps.numbers)
+    return all(can_slice(mlp, layout) for mlp in examples)
+
+
+def _take_experts(weights: WeightStore, spec: ExpertsSpec) -> Stack[Mlp]:
+    """Takes experts that are stored one by one, as three stacks, or as two with each expert's gate above its up."""
+    hidden_size = spec.expert.hidden_size
+    width = spec.expert.width
+
+    def one_by_one(name: str, num_outputs: int, num_inputs: int) -> Stack[Linear]:
+        return weights.take_experts(name, spec.count, num_outputs, num_inputs).map(lambda pair: Linear(*pair))
+
+    def stacked(name: str, num_outputs: int, num_inputs: int, part: int = 0, num_parts: int = 1) -> Stack[Linear]:
+        whole = weights.take(name, spec.count, num_parts * num_outputs, num_inputs)
+
+        def make(number: int) -> Linear:
+            first_row = (number * num_parts + part) * num_outputs
+            return Linear(whole.slice_rows(range(first_row, first_row + num_outputs)))
+
+        return Stack(make, kinds=[0] * spec.count)
+
+    is_stacked = any(name in weights for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"))
+    take = stacked if is_stacked else one_by_one
+    if "gate_up_proj" in weights:
+        gates = stacked("gate_up_proj", width, hidden_size, part=0, num_parts=2)
+        ups = stacked("gate_up_proj", width, hidden_size, part=1, num_parts=2)
+    else:
+        gates = take("gate_proj", width, hidden_size)
+        ups = take("up_proj", width, hidden_size)
+    downs = take("down_proj", hidden_size, width)
+    return Stack.combine(lambda gate, up, down: Mlp(gate, up, down, spec.expert.activation), gates, ups, downs)

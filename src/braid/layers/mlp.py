@@ -1,0 +1,83 @@
+"""The gated MLP that all rows pass through."""
+
+from dataclasses import dataclass
+
+from braid.checkpoint import Config, WeightStore
+from braid.layers.sharded import RowParallelLinear, can_cut_inputs, some_inputs, some_outputs, sum_over_ranks
+from braid.layers.weights import linear
+from braid.ops import Activation, Mlp, Ops, Tensor
+from braid.ops.sharding import RankLayout
+
+_ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    hidden_size: int
+    width: int  # between the products
+    activation: Activation
+    has_bias: bool = False
+
+    @classmethod
+    def read(cls, config: Config) -> "MlpSpec":
+        """Reads a dense layer's MLP."""
+        return cls(
+            hidden_size=config.integer("hidden_size"),
+            width=config.integer("intermediate_size"),
+            activation=read_activation(config),
+            has_bias=config.flag("mlp_bias", False),
+        )
+
+    @classmethod
+    def read_expert(cls, config: Config, width: int) -> "MlpSpec":
+        return cls(hidden_size=config.integer("hidden_size"), width=width, activation=read_activation(config))
+
+
+def read_activation(config: Config) -> Activation:
+    return _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
+
+
+def take_mlp(weights: WeightStore, spec: MlpSpec) -> Mlp:
+    gate = linear(weights.scope("gate_proj"), spec.width, spec.hidden_size, has_bias=spec.has_bias)
+    up = linear(weights.scope("up_proj"), spec.width, spec.hidden_size, has_bias=spec.has_bias)
+    down = linear(weights.scope("down_proj"), spec.hidden_size, spec.width, has_bias=spec.has_bias)
+    return Mlp(gate, up, down, spec.activation)
+
+
+def can_slice(mlp: Mlp, layout: RankLayout) -> bool:
+    """Whether the MLP's inner width can be divided among the ranks without cutting a quantized block."""
+    return can_cut_inputs(mlp.down, layout.parts(mlp.gate.weight.num_rows))
+
+
+def own_slice(mlp: Mlp, layout: RankLayout) -> Mlp:
+    """Returns this rank's part of the MLP's inner width. The ranks' results add up to the whole MLP's."""
+    own = layout.parts(mlp.gate.weight.num_rows)[layout.tensor_rank]
+    return Mlp(some_outputs(mlp.gate, own), some_outputs(mlp.up, own), some_inputs(mlp.down, own), mlp.activation)
+
+
+class DenseMlp:
+    """Each rank computes a part of the inner width."""
+
+    def __init__(self, weights: WeightStore, spec: MlpSpec, layout: RankLayout) -> None:
+        whole = take_mlp(weights, spec)
+        self.layout = layout
+        self.gathering_down: RowParallelLinear | None = None
+        if can_slice(whole, layout):
+            self.mlp = own_slice(whole, layout)
+        else:  # the last product then needs a collective before it, so the three cannot be fused
+            parts = layout.parts(spec.width)
+            own = parts[layout.tensor_rank]
+            self.mlp = Mlp(some_outputs(whole.gate, own), some_outputs(whole.up, own), whole.down, whole.activation)
+            self.gathering_down = RowParallelLinear(whole.down, layout, parts)
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        if self.gathering_down is None:
+            return sum_over_ranks(ops, ops.gated_mlp(x, self.mlp), self.layout)
+        gate, up = ops.linear(x, self.mlp.gate, self.mlp.up)
+        return self.gathering_down(ops, ops.mul(ops.activation(gate, self.mlp.activation), up))

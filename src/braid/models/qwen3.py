@@ -1,0 +1,158 @@
+"""Qwen3: a norm on each query head and key head. Qwen3-MoE has experts, and so has the thinker of Qwen3-Omni.
+
+Omni's three-dimensional RoPE is the plain one as long as there is only text.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from braid.checkpoint import Config, WeightStore
+from braid.checkpoint.gguf.translate import GgufConventions, GgufModel
+from braid.checkpoint.safetensors.conventions import AUDIO_PART, VISION_PART, FolderConventions, Prefixes
+from braid.core.batch import Batch
+from braid.layers.attention import Attention, AttentionSpec
+from braid.layers.block import Block, output_rows
+from braid.layers.decoder import Decoder, DecoderSpec
+from braid.layers.experts import ExpertsSpec, MixtureOfExperts, SharedExpert
+from braid.layers.mlp import DenseMlp, MlpSpec, take_mlp
+from braid.layers.weights import linear, rms_norm
+from braid.models.family import Family
+from braid.models.qwen2 import read_windows
+from braid.ops import Ops, Router, Tensor
+from braid.ops.sharding import RankLayout
+
+_DEFAULTS: dict[str, dict[str, Any]] = {  # where transformers' differ from the usual ones
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": {},
+    "qwen3_omni_moe": {"norm_topk_prob": True, "rope_theta": 1e6},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QwenExperts:
+    """Experts under a softmax router, perhaps beside a shared one that has a gate. Qwen3-Next has the same."""
+
+    routed: ExpertsSpec
+    shared: MlpSpec | None
+
+    @classmethod
+    def read(cls, config: Config) -> "QwenExperts":
+        routed = ExpertsSpec(
+            count=config.integer("num_local_experts" if "num_local_experts" in config else "num_experts"),
+            expert=MlpSpec.read_expert(config, config.integer("moe_intermediate_size")),
+            router=Router(config.integer("num_experts_per_tok"), renormalize=config.flag("norm_topk_prob", False)),
+        )
+        shared_width = config.integer("shared_expert_intermediate_size", 0, low=0)
+        return cls(routed=routed, shared=MlpSpec.read_expert(config, shared_width) if shared_width else None)
+
+
+def read_mlps(config: Config, num_layers: int, has_experts: bool) -> list[MlpSpec | QwenExperts]:
+    """Returns each layer's MLP. Every `decoder_sparse_step`-th layer has experts, unless it is listed as dense."""
+    sparse_layers: set[int] = set()
+    if has_experts:
+        step = config.integer("decoder_sparse_step", 1)
+        dense_layers = config.with_defaults(mlp_only_layers=[]).items("mlp_only_layers", int)
+        sparse_layers = set(range(step - 1, num_layers, step)) - set(dense_layers)
+    return [
+        QwenExperts.read(config) if number in sparse_layers else MlpSpec.read(config) for number in range(num_layers)
+    ]
+
+
+def build_mlp(weights: WeightStore, spec: MlpSpec | QwenExperts, layout: RankLayout) -> DenseMlp | MixtureOfExperts:
+    if isinstance(spec, MlpSpec):
+        return DenseMlp(weights, spec, layout)
+    shared = None
+    if spec.shared:
+        gate = linear(weights.scope("shared_expert_gate"), 1, spec.shared.hidden_size)
+        shared = SharedExpert(take_mlp(weights.scope("shared_expert"), spec.shared), gate)
+    return MixtureOfExperts(weights, spec.routed, layout, shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Config:
+    decoder: DecoderSpec
+    attention: list[AttentionSpec]  # by layer
+    mlp: list[MlpSpec | QwenExperts]  # by layer
+
+    @classmethod
+    def read(cls, config: Config) -> "Qwen3Config":
+        config = config.with_defaults(**_DEFAULTS[config.text("model_type")])
+        has_experts = config.text("model_type") != "qwen3"
+        decoder = DecoderSpec.read(config)
+        attention = AttentionSpec.read(config)
+        attention = replace(attention, qk_norm=replace(decoder.norm, width=attention.key_width))
+        first_window_layer = 0 if has_experts else config.integer("max_window_layers", 28, low=0)
+        return cls(
+            decoder=decoder,
+            attention=[replace(attention, window=window) for window in read_windows(config, first_window_layer)],
+            mlp=read_mlps(config, decoder.num_layers, has_experts),
+        )
+
+
+class Qwen3Block(Block):
+    def __init__(self, weights: WeightStore, config: Qwen3Config, layout: RankLayout, number: int) -> None:
+        self.attention = Attention(weights.scope("self_attn"), config.attention[number], layout)
+        self.mlp = build_mlp(weights.scope("mlp"), config.mlp[number], layout)
+        self.input_norm = rms_norm(weights.scope("input_layernorm"), config.decoder.norm)
+        self.mlp_norm = rms_norm(weights.scope("post_attention_layernorm"), config.decoder.norm)
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, batch: Batch) -> Tensor:
+        mixed = self.attention(ops, ops.norm(x, self.input_norm), batch)
+        x = ops.add(output_rows(ops, x, batch), mixed, 1.0)
+        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)), 1.0)
+
+
+def build(weights: WeightStore, keys: Config, layout: RankLayout) -> Decoder:
+    config = Qwen3Config.read(keys)
+    return Decoder(weights, config.decoder, layout, lambda layer, number: Qwen3Block(layer, config, layout, number))
+
+
+# How the checkpoints are stored.
+
+GGUF_EXPERT_KEYS = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+GGUF_EXPERT_NAMES = {
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+
+
+def restore_experts(file: GgufModel) -> dict[str, Any]:
+    """Returns the experts' keys that GGUF lacks.
+
+    llama.cpp always renormalizes, and tells dense layers by their tensors.
+    """
+    return {"norm_topk_prob": True, "mlp_only_layers": file.layers_with("ffn_up")}
+
+
+def _gguf(architecture: str) -> GgufConventions:
+    return GgufConventions(
+        architecture=architecture, keys=GGUF_EXPERT_KEYS, names=GGUF_EXPERT_NAMES, restore=restore_experts
+    )
+
+
+_THINKER = FolderConventions(
+    prefixes=[Prefixes(model="thinker.model.", top="thinker.")],
+    other_parts={
+        VISION_PART: ("thinker.visual.",),
+        AUDIO_PART: ("thinker.audio_tower.",),
+        "the speech stages": ("talker.", "code2wav."),
+    },
+)
+_OMNI_CONTAINERS = {
+    "qwen3_omni_moe": ("thinker_config", "text_config"),
+    "qwen3_omni_moe_thinker": ("text_config",),
+    "qwen3_omni_moe_text": (),
+}
+
+FAMILIES = (
+    Family(model_type="qwen3", build=build, gguf=_gguf("qwen3")),
+    Family(model_type="qwen3_moe", build=build, folder=_THINKER, gguf=_gguf("qwen3moe")),
+    Family(
+        model_type="qwen3_omni_moe",
+        build=build,
+        folder=replace(_THINKER, containers=_OMNI_CONTAINERS),
+        gguf=_gguf("qwen3vlmoe"),
+    ),
+)
