@@ -4,15 +4,19 @@ from functools import partial
 
 import numpy as np
 import pytest
-from echo import Echo, Guesser, next_token
+from echo import Echo, Guesser, embeddings_of, inputs_of_batch, inputs_of_sequence, next_token
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from braid import SamplingParams
 from braid.cache import CacheManager, Footprint
 from braid.core.batch import PAGE_TOKENS
-from braid.engine import Engine, Limits, Sequence
+from braid.core.draw import Sample
+from braid.engine import Engine, Limits, PromptEmbeds, Sequence
+from braid.engine.chunk import Chunk
+from braid.engine.drafting.head import HeadDrafter
 from braid.engine.drafting.length import DraftLength
+from braid.engine.drafting.ngram import NgramDrafter
 from braid.engine.pacer import Pacer
 
 MAX_LENGTH = 6 * PAGE_TOKENS
@@ -22,6 +26,7 @@ FOOTPRINTS = [
     Footprint(page_bytes=2, slot_bytes=7),
     Footprint(page_bytes=3, window_page_bytes=2, slot_bytes=5, window=3),
 ]
+ROOMY = Limits(num_sequences=4, num_tokens=512, num_logit_rows=4)
 
 
 def engine_of(footprint, budget, limits, *, caching=True, num_drafts=0):
@@ -31,6 +36,20 @@ def engine_of(footprint, budget, limits, *, caching=True, num_drafts=0):
 
 def sequence_of(prompt, **params):
     return Sequence(prompt, SamplingParams(**params), index=0, seed=0, max_length=MAX_LENGTH, eos_tokens=set())
+
+
+def embedded_sequence_of(values, ids=None, **params):
+    """Returns a sequence whose prompt is a row for each value, under these ids or else under placeholders."""
+    return Sequence(
+        ids or [0] * len(values),
+        SamplingParams(**params),
+        index=0,
+        seed=0,
+        max_length=MAX_LENGTH,
+        eos_tokens=set(),
+        prompt_embeds=PromptEmbeds(embeddings_of(values)),
+        has_prompt_ids=ids is not None,
+    )
 
 
 def step_and_check(engine):
@@ -48,7 +67,7 @@ def run_to_the_end(engine, num_sequences):
 
 def check_reply(sequence):
     """Asserts that a sequence has the tokens and scores that the model gives when it runs alone."""
-    inputs = sequence.token_ids
+    inputs = inputs_of_sequence(sequence)
     prompt_length = sequence.num_prompt_tokens
     assert inputs[prompt_length:] == [next_token(inputs[:end]) for end in range(prompt_length, len(inputs))]
     if sequence.finish_reason == "abort":
@@ -160,10 +179,136 @@ def test_prefill_chunks_keep_to_their_time():
 
 @pytest.mark.parametrize("footprint", FOOTPRINTS)
 def test_sequences_that_arrive_together_compute_a_shared_prefix_once(footprint):
-    engine = engine_of(footprint, budget=200, limits=Limits(num_sequences=4, num_tokens=512, num_logit_rows=4))
+    engine = engine_of(footprint, budget=200, limits=ROOMY)
     sequences = [sequence_of([0] * 70 + [last + 1] * 110) for last in range(3)]
     for sequence in sequences:
         engine.add(sequence)
     engine.step()
     engine.step()
     assert [sequence.num_cached_tokens for sequence in sequences] == [0, 64, 64]
+
+
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+@settings(max_examples=50)
+@given(schedules(sequence_of, embedded_sequence_of))
+def test_replies_are_right_when_some_prompts_are_embeddings(footprint, schedule):
+    check_schedule(footprint, **schedule)
+
+
+def num_cached_tokens(footprint, sequences, *, together):
+    """Runs sequences together or one after another, checks their replies, and returns what each took from the cache."""
+    engine = engine_of(footprint, budget=400, limits=ROOMY)
+    for sequence in sequences:
+        engine.add(sequence)
+        if not together:
+            run_to_the_end(engine, num_sequences=1)
+    run_to_the_end(engine, len(sequences))
+    for sequence in sequences:
+        check_reply(sequence)
+    return [sequence.num_cached_tokens for sequence in sequences]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+def test_equal_embeddings_share_pages_whatever_their_ids(footprint, together):
+    values = list(range(100))
+    sequences = [embedded_sequence_of(values, ids) for ids in (None, None, [1] * 100)]
+    assert num_cached_tokens(footprint, sequences, together=together) == [0, 96, 96]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+def test_different_embeddings_under_the_same_ids_share_only_the_pages_before_them(footprint, together):
+    sequences = [embedded_sequence_of([5] * 100, ids=[1] * 100)]
+    for changed_position in (0, 64):
+        values = [5] * 100
+        values[changed_position] = 6
+        sequences.append(embedded_sequence_of(values, ids=[1] * 100))
+    assert num_cached_tokens(footprint, sequences, together=together) == [0, 0, 64]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+def test_embeddings_and_plain_ids_share_nothing(footprint, together):
+    zeros = [0] * 100
+    ones = [1] * 100
+    sequences = [sequence_of(zeros), embedded_sequence_of(zeros), embedded_sequence_of(ones, ones), sequence_of(ones)]
+    assert num_cached_tokens(footprint, sequences, together=together) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("footprint", FOOTPRINTS)
+def test_a_preempted_sequence_is_computed_again_from_its_embeddings(footprint, caching):
+    limits = Limits(num_sequences=4, num_tokens=13, num_logit_rows=4)
+    engine = engine_of(footprint, footprint.least_budget(MAX_LENGTH, 13) + 8, limits, caching=caching)
+    sequences = [embedded_sequence_of(range(first, first + 20), max_tokens=None) for first in range(3)]
+    for sequence in sequences:
+        engine.add(sequence)
+    run_to_the_end(engine, len(sequences))
+    assert engine.metrics()["num_preemptions"] > 0
+    for sequence in sequences:
+        check_reply(sequence)
+
+
+def test_a_draft_head_reads_the_embeddings_too():
+    engine = engine_of(Footprint(1), budget=20, limits=ROOMY, num_drafts=2)
+    engine.drafter = HeadDrafter(engine.executor, shifts=[1], limits=ROOMY, vocab_size=3, share=1)
+    read = {}
+
+    def draft(module, batch, draws):
+        read.update(zip(batch.positions.tolist(), inputs_of_batch(batch), strict=True))
+        return [Sample(0)] * len(draws)
+
+    engine.executor.draft = draft
+    sequence = embedded_sequence_of(range(20))
+    engine.add(sequence)
+    run_to_the_end(engine, num_sequences=1)
+    check_reply(sequence)
+    assert [read[position] for position in range(1, 22)] == inputs_of_sequence(sequence)[1:22]
+
+
+def with_reply(sequence, reply):
+    for token in reply:
+        sequence.accept(len(sequence.token_ids) - 1, Sample(token))
+    return sequence
+
+
+@pytest.mark.parametrize(("ids", "expected"), [(None, {2}), ([0, 0, 1], {0, 1, 2})])
+def test_the_repetition_penalty_counts_given_ids_but_not_placeholders(ids, expected):
+    sequence = with_reply(embedded_sequence_of([7, 8, 9], ids, repetition_penalty=2), [2])
+    assert set(sequence.draw(position=3, drafts=[]).repeated) == expected
+
+
+@pytest.mark.parametrize(
+    ("ids", "reply", "expected"),
+    [
+        ([0, 0, 0], [1, 0], [1, 0]),
+        (None, [1, 0], []),
+        (None, [0, 1, 2, 0], [1, 2]),
+    ],
+)
+def test_ngrams_match_given_ids_but_not_placeholders(ids, reply, expected):
+    sequence = with_reply(embedded_sequence_of([7, 8, 9], ids), reply)
+    last = len(sequence.token_ids) - 1
+    chunk = Chunk(sequence=sequence, lease=None, start=last, stop=last + 1, first_logit=last, max_drafts=2)
+    NgramDrafter(shortest=1, longest=3).propose([chunk])
+    assert chunk.drafts == expected
+
+
+def test_a_restart_restores_a_key_id_that_an_interrupt_has_lost():
+    engine = engine_of(Footprint(1), budget=20, limits=ROOMY)
+    sequence = embedded_sequence_of(range(20), max_tokens=50)
+    engine.add(sequence)
+    engine.step()
+    sequence.key_ids.pop()
+    engine.restart([sequence])
+    run_to_the_end(engine, num_sequences=1)
+    assert sequence.key_ids[20:] == sequence.token_ids[20:]
+    check_reply(sequence)
+
+
+def test_prompt_embeds_stay_as_they_were_given():
+    rows = embeddings_of([1, 2])
+    embeds = PromptEmbeds(rows)
+    rows[:] = 0
+    np.testing.assert_array_equal(embeds.rows, embeddings_of([1, 2]))

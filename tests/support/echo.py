@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from braid.cache import NO_UNIT
-from braid.core.batch import PAGE_TOKENS, Unit
+from braid.core.batch import EMBEDDINGS, PAGE_TOKENS, Unit
 from braid.core.draw import Logprobs, Sample
 from braid.engine.drafting.drafter import Drafter
 
@@ -11,6 +13,33 @@ from braid.engine.drafting.drafter import Drafter
 def next_token(history):
     """Returns the model's choice after these inputs. It depends on every one of them."""
     return hash(tuple(history)) % 3
+
+
+def embeddings_of(values):
+    """Returns a row for each value. They differ only in their last number, so a key must depend on the whole row."""
+    return np.array([[0.25, 0.5, value] for value in values], np.float32)
+
+
+def inputs_of_sequence(sequence):
+    """Returns what the model should read at each position: a token's id, or an embedding as a tuple."""
+    if sequence.prompt_embeds is None:
+        return sequence.token_ids
+    prompt = [tuple(row) for row in sequence.prompt_embeds.rows.tolist()]
+    return prompt + sequence.token_ids[len(prompt) :]
+
+
+def inputs_of_batch(batch):
+    """Returns what the model reads in each row: a token's id, or an embedding as a tuple."""
+    inputs = batch.token_ids.tolist()
+    if len(batch.embedded_rows) == 0:
+        assert not batch.inputs
+        return inputs
+    embeddings = batch.inputs[EMBEDDINGS]
+    assert embeddings.dtype == np.float32
+    assert embeddings.flags.c_contiguous
+    for row, embedding in zip(batch.embedded_rows, embeddings.tolist(), strict=True):
+        inputs[row] = tuple(embedding)
+    return inputs
 
 
 @dataclass
@@ -41,7 +70,7 @@ class Echo:
 
     def execute(self, batch, draws):
         self.check_limits(batch, draws)
-        inputs = batch.token_ids.tolist()
+        inputs = inputs_of_batch(batch)
         histories = []  # for each row, its sequence's inputs up to and including its own
         for number in range(len(batch.row_starts) - 1):
             rows = range(batch.row_starts[number], batch.row_starts[number + 1])
@@ -118,7 +147,7 @@ class Guesser(Drafter):
     def propose(self, chunks):
         for chunk in chunks:
             for _ in range(chunk.max_drafts):
-                history = chunk.sequence.token_ids + chunk.drafts
+                history = inputs_of_sequence(chunk.sequence) + chunk.drafts
                 token = next_token(history)
                 is_wrong = hash((*history, 7)) % 4 == 0
                 chunk.drafts.append(token + 1 if is_wrong else token)

@@ -1,10 +1,13 @@
 """One sequence's share of a step, and the batch that several such shares make."""
 
-from collections import abc
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from braid.cache import NO_UNIT, Lease, pages_for
-from braid.core.batch import Batch
+from braid.core.batch import EMBEDDINGS, Batch
 from braid.engine.sequence import Sequence
 
 
@@ -35,14 +38,8 @@ class Chunk:
         return self.stop + self.num_accepted
 
 
-def build_batch(
-    chunks: list[Chunk],
-    *,
-    hidden_sources: abc.Sequence[int] = (),
-    hidden_targets: abc.Sequence[int] = (),
-    head_strips: abc.Sequence[int] = (),
-) -> Batch:
-    """Returns the batch that has the chunks' rows one after another. The keywords are passed on as they are."""
+def build_batch(chunks: list[Chunk], **drafter_fields: list[int]) -> Batch:
+    """Returns the batch that has the chunks' rows one after another, and the fields that a drafter adds."""
     token_ids: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
@@ -78,6 +75,7 @@ def build_batch(
             num_replayed.append(lease.num_committed - lease.num_in_slot)
             num_drafts.append(len(chunk.drafts))
 
+    optional_fields: dict[str, Any] = {**drafter_fields, **_embedding_fields(chunks, row_starts)}
     return Batch.of(
         token_ids=token_ids,
         positions=positions,
@@ -90,7 +88,22 @@ def build_batch(
         row_slots=row_slots,
         num_replayed=num_replayed,
         num_drafts=num_drafts,
-        hidden_sources=hidden_sources,
-        hidden_targets=hidden_targets,
-        head_strips=head_strips,
+        **optional_fields,
     )
+
+
+def _embedding_fields(chunks: list[Chunk], row_starts: list[int]) -> dict[str, Any]:
+    """Returns the fields of a batch for the rows whose embeddings are given, or nothing if it has no such row."""
+    embedded_rows: list[int] = []
+    embeddings: list[NDArray[np.float32]] = []
+    for number, chunk in enumerate(chunks):
+        prompt_embeds = chunk.sequence.prompt_embeds
+        if prompt_embeds is None:
+            continue
+        # Embeddings end with the prompt, so they are those of the chunk's first rows.
+        given = prompt_embeds.rows[chunk.start : chunk.stop]
+        embedded_rows += range(row_starts[number], row_starts[number] + len(given))
+        embeddings.append(given)
+    if not embedded_rows:
+        return {}
+    return {"embedded_rows": embedded_rows, "inputs": {EMBEDDINGS: np.concatenate(embeddings)}}
