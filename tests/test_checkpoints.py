@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import tiny_gguf
 import torch
 from packers import gptq, quantize
 from safetensors.torch import load_file, save_file
@@ -53,12 +54,17 @@ def test_a_file_stands_for_its_folder_and_strays_are_ignored(folder, copy):
 def test_a_split_gguf_loads_through_links(folder, tmp_path):
     for name in ("blobs", "links"):
         (tmp_path / name).mkdir()
-    tiny.to_gguf(folder, tmp_path / "blobs/m.gguf", split_max_tensors=12, small_first_shard=True)
+    tiny_gguf.to_gguf(folder, tmp_path / "blobs/m.gguf", split_max_tensors=12, small_first_shard=True)
     for number, part in enumerate(sorted((tmp_path / "blobs").iterdir())):
         blob = part.rename(part.with_name(f"hash{number}"))
         (tmp_path / "links" / part.name).symlink_to(blob)
     first, second, third = sorted((tmp_path / "links").iterdir())
-    assert answer(first) == answer(second) == answer(first.parent) == answer(tiny.to_gguf(folder, tmp_path / "a.gguf"))
+    assert (
+        answer(first)
+        == answer(second)
+        == answer(first.parent)
+        == answer(tiny_gguf.to_gguf(folder, tmp_path / "a.gguf"))
+    )
     refused(tmp_path / "blobs/hash1", "is part 2 of 3")
     third.unlink()
     refused(first, f"{third.name} is missing")
@@ -129,11 +135,11 @@ def test_weights_that_are_not_numbers_give_an_error_not_text(copy):
     ],
 )
 def test_gguf_contents_that_do_not_fit(folder, tmp_path, edit, cause):
-    refused(tiny.to_gguf(folder, tmp_path / "a.gguf", edit=edit), cause)
+    refused(tiny_gguf.to_gguf(folder, tmp_path / "a.gguf", edit=edit), cause)
 
 
 def test_gguf_cut_short_or_foreign(folder, tmp_path):
-    path = tiny.to_gguf(folder, tmp_path / "a.gguf")
+    path = tiny_gguf.to_gguf(folder, tmp_path / "a.gguf")
     whole = path.read_bytes()
     for size in (4, 10, 100, 3000, 6000, len(whole) // 2, len(whole) - 40):
         path.write_bytes(whole[:size])
@@ -144,7 +150,7 @@ def test_gguf_cut_short_or_foreign(folder, tmp_path):
 
 def test_damaged_input_is_read_or_refused(saved, tmp_path):
     (tmp_path / "gguf").mkdir()
-    tiny.to_gguf(saved("granite-moe")[1], tmp_path / "gguf/model.gguf", "Q8_0")
+    tiny_gguf.to_gguf(saved("granite-moe")[1], tmp_path / "gguf/model.gguf", "Q8_0")
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {"-:.*gate$": {}}}
     packed, _ = quantize(saved("llama")[1], tmp_path, config, {"proj": gptq(4, 32)})
     models = [tmp_path / "gguf", packed, saved("mimo")[1], saved("qwen3-next")[1]]
@@ -158,7 +164,7 @@ def test_damaged_input_is_read_or_refused(saved, tmp_path):
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json", "a.gguf"])
 def test_what_stands_in_for_a_file_is_recognised(folder, copy, name):
     path = copy / name
-    target = tiny.to_gguf(folder, path) if name.endswith("gguf") else copy
+    target = tiny_gguf.to_gguf(folder, path) if name.endswith("gguf") else copy
     whole = path.read_bytes()
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 456\n")
     refused(target, f"{name} is a Git LFS pointer.*git lfs pull")

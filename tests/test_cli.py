@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-import tiny
+import tiny_gguf
 from servers import heed_ctrl_c
 
 from braid import SamplingParams
@@ -75,7 +75,7 @@ def test_bench_beside_a_rival(folder, tmp_path, capsys):
         "asked = sum(int(flags.get(flag, 0)) for flag in ('-p', '-n', '-d'))\n"
         "print(json.dumps([{'avg_ts': int(os.environ['BASE']) + asked}]))"
     )
-    model = tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")
+    model = tiny_gguf.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")
     work = ["--prefill", "40", "--decode", "6", "--depth", "50", "--sequences", "3"]
     command = ["bench", str(model), *work, "--peer", f"other=BASE=100 {sys.executable} {rival}"]
     assert main([*command, "--rounds", "2", "--json"]) == 0
@@ -98,7 +98,7 @@ def test_bench_beside_a_batched_rival_that_fails_at_some_work(folder, tmp_path, 
         "print('| 1 |', int(flags['-npp']) * int(flags.get('-ub', 1)), '|',"
         " int(flags['-ntg']) * int(flags['-npl']), '|')"
     )
-    command = ["bench", str(tiny.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")), "--rounds", "2", "--json"]
+    command = ["bench", str(tiny_gguf.to_gguf(folder, tmp_path / "a.gguf", "Q8_0")), "--rounds", "2", "--json"]
     work = ["--prefill", "50", "--decode", "12", "--depth", "50", "--sequences", "2", "3", "--verify", "4"]
     assert main([*command, *work, "--peer", f"other={sys.executable} {rival}"]) == 0
     report = json.loads(capsys.readouterr().out)

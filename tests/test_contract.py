@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+import tiny_gguf
 
 from braid import LLM, SamplingParams
 
@@ -21,7 +22,7 @@ def path(request, saved, tmp_path_factory):
     name, _, kind = request.param.partition(":")
     _, folder = saved(name)
     if kind:
-        return tiny.to_gguf(folder, tmp_path_factory.mktemp("gguf") / "a.gguf", kind)
+        return tiny_gguf.to_gguf(folder, tmp_path_factory.mktemp("gguf") / "a.gguf", kind)
     return folder
 
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-import tiny
+import tiny_gguf
 
 from braid import BraidError
 from braid.checkpoint.hub import choose_gguf
@@ -71,7 +71,7 @@ def test_only_the_needed_files_are_downloaded_and_then_serve_offline(hub, folder
     files, downloaded, chat = hub
     files |= {path.name: path.read_bytes() for path in folder.iterdir()}
     needed = set(files)
-    tiny.to_gguf(folder, tmp_path / "m-BF16.gguf", "BF16", split_max_tensors=12)
+    tiny_gguf.to_gguf(folder, tmp_path / "m-BF16.gguf", "BF16", split_max_tensors=12)
     parts = {f"BF16/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
     unwanted = ["pytorch_model.bin", "modeling.py", "m-F16.gguf", "original/model.safetensors"]
     files |= parts | dict.fromkeys(unwanted, b"x")

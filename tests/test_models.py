@@ -1,4 +1,4 @@
-"""Every family against transformers."""
+"""Every family against transformers, from safetensors and from GGUF."""
 
 import json
 from pathlib import Path
@@ -8,17 +8,67 @@ import pytest
 import tiny
 import torch
 import transformers
+from heads import draft_logprobs
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from tiny_gguf import to_gguf
 
 from braid import LLM
+from braid.models.registry import FAMILIES, build_model, open_checkpoint
+from braid.ops.sharding import RankLayout
 
 TOKENS = tiny.random_tokens(90)
+SHARED_CHECKPOINTS = sorted(Path(__file__).parents[2].glob("shared/checkpoints/*/expected.safetensors"))
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
 
 
 def errors(path, model, **options):
+    """Returns Braid's error at each position, from chunks that end in the middle of pages."""
     with LLM(path, max_num_batched_tokens=37, **options) as llm:
         return tiny.errors(tiny.logprobs_of(llm, TOKENS), tiny.logits_of(model, TOKENS))
+
+
+def has_experts(model):
+    return any("experts" in name for name in model.state_dict())
+
+
+def assert_bounded(native_errors, *, median, worst, with_experts):
+    """Checks the native backend's median error and its worst one.
+
+    With experts, rounding can tip a near tie towards another expert at a few positions. Those then get a loose bound,
+    which is still far below the 1.4 of unrelated logits.
+    """
+    assert np.median(native_errors) < median
+    assert np.quantile(native_errors, 0.9) < worst
+    assert native_errors.max() < (0.5 if with_experts else worst)
+
+
+def assert_close_to_float(path, model):
+    """Checks the native backend on float weights, where only the cache rounds."""
+    assert_bounded(errors(path, model), median=0.003, worst=0.003, with_experts=has_experts(model))
+
+
+def rewrite_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_every_family_has_a_tiny_model_in_both_file_types():
+    """Qwen3-Omni's thinker is no model by itself in transformers, and has a test of its own."""
+    tested = [model for model in tiny.MODELS.values() if model.gguf]
+    saved_types = {model.model_type for model in tested}
+    for model_type, family in FAMILIES.items():
+        if model_type != "qwen3_omni_moe":
+            assert saved_types & {model_type, *family.folder.containers}, model_type
+            assert family.gguf.architecture in {model.gguf for model in tested}
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
@@ -30,22 +80,45 @@ def test_reference_matches_transformers(saved, name):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_native_matches_transformers(saved, name, isa):
     model, folder = saved(name)
-    assert np.median(errors(folder, model)) < 0.003  # only the cache rounds
+    assert_close_to_float(folder, model)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama-biased", "llama-linear", "llama-3", "qwen2", "qwen3", "qwen3-moe", "granite", "granite-moe"]
-)
+@pytest.mark.parametrize("name", [name for name, model in tiny.MODELS.items() if model.gguf])
 def test_gguf_matches_transformers(saved, name, tmp_path):
     model, folder = saved(name)
-    assert errors(tiny.to_gguf(folder, tmp_path / "a.gguf", "BF16"), model, backend="reference").max() < 1e-4
+    path = to_gguf(folder, tmp_path / "a.gguf", "BF16")
+    assert errors(path, model, backend="reference").max() < 1e-4
+    assert_close_to_float(path, model)
+
+
+@pytest.mark.parametrize("name", ["mimo", "qwen3-next", "qwen3.5", "qwen3.5-moe"])
+def test_an_mtp_head_drafts_the_same_from_gguf(headed, name, tmp_path):
+    folder, _ = headed(name)
+    drafts = []
+    for path in (folder, to_gguf(folder, tmp_path / "a.gguf")):
+        with LLM(path, backend="reference", speculative_config={"num_speculative_tokens": 3}) as llm:
+            drafts.append(np.concatenate(draft_logprobs(llm, TOKENS[:8], 3)))
+    from_folder, from_gguf = drafts
+    assert tiny.errors(from_gguf, from_folder).max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q5_0", "Q8_0"])
 def test_quantized_gguf_agrees_on_both_backends(saved, kind, tmp_path):
-    path = tiny.to_gguf(saved("granite-moe")[1], tmp_path / "a.gguf", kind)
-    native, reference = (tiny.logprobs_of(LLM(path, backend=name), TOKENS) for name in ("native", "reference"))
-    assert np.median(tiny.errors(native, reference)) < 0.02
+    path = to_gguf(saved("granite-moe")[1], tmp_path / "a.gguf", kind)
+    native = tiny.logprobs_of(LLM(path, backend="native"), TOKENS)
+    reference = tiny.logprobs_of(LLM(path, backend="reference"), TOKENS)
+    assert_bounded(tiny.errors(native, reference), median=0.02, worst=0.03, with_experts=True)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-next"])
+def test_gguf_with_fused_attention(saved, name, tmp_path):
+    def fuse(writer, tensors):
+        for query in [name for name in tensors if ".attn_q." in name]:
+            parts = [tensors.pop(query.replace("attn_q", f"attn_{letter}")) for letter in "qkv"]
+            tensors[query.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+
+    model, folder = saved(name)
+    assert errors(to_gguf(folder, tmp_path / "a.gguf", edit=fuse), model, backend="reference").max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -54,62 +127,53 @@ def test_shards_and_other_float_types(saved, dtype, tmp_path):
     folder = tiny.save(model, tmp_path, dtype, max_shard_size="100KB")
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     assert errors(folder, model, backend="reference").max() < 1e-4
-    assert np.median(errors(folder, model)) < 0.003
+    assert_close_to_float(folder, model)
 
 
 def test_older_spelling_of_rope_scaling(saved, tmp_path):
+    def respell(config):
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+
     model, _ = saved("qwen2")
-    config = json.loads((tiny.save(model, tmp_path) / "config.json").read_text())
-    rope = config.pop("rope_parameters")
-    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    rewrite_config(tiny.save(model, tmp_path), respell)
     assert errors(tmp_path, model, backend="reference").max() < 1e-4
 
 
-_SHARED = sorted(
-    path.parent.name for path in Path(__file__).parents[2].glob("shared/checkpoints/*/expected.safetensors")
-)
-
-
-@pytest.mark.parametrize("name", _SHARED or ["any"])
+@pytest.mark.parametrize("name", [path.parent.name for path in SHARED_CHECKPOINTS] or ["any"])
 def test_shared_checkpoint(shared, name):
     folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
-    reference, native = (
-        tiny.errors(tiny.logprobs_of(LLM(folder, backend=name), expected["input_ids"]), expected["logits"])
-        for name in ("reference", "native")
-    )
-    assert reference.max() < 1e-4
-    assert np.median(native) < (0.015 if name.endswith(("bf16", "trained")) else 0.05)
+
+    def errors_on(backend):
+        return tiny.errors(tiny.logprobs_of(LLM(folder, backend=backend), expected["input_ids"]), expected["logits"])
+
+    assert errors_on("reference").max() < 1e-4
+    median = 0.015 if name.endswith(("bf16", "trained")) else 0.05
+    with_experts = bool(build_model(open_checkpoint(folder), RankLayout()).mixtures)
+    assert_bounded(errors_on("native"), median=median, worst=2 * median, with_experts=with_experts)
 
 
 def test_mimo_in_the_publishers_keys(saved, tmp_path):
+    def respell(config):
+        for key in ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps"):
+            del config[key]
+        config.update(hybrid_layer_pattern=[1, 0, 1], moe_layer_freq=[0, 1, 1], layernorm_epsilon=1e-5)
+        config.update(rope_theta=5e6, swa_rope_theta=1e4, partial_rotary_factor=0.334, swa_num_key_value_heads=2)
+        config.update(sliding_window=40, sliding_window_size=40)
+
     model, _ = saved("mimo")
-    config = json.loads((tiny.save(model, tmp_path) / "config.json").read_text())
-    for key in ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps"):
-        del config[key]
-    config |= {"hybrid_layer_pattern": [1, 0, 1], "moe_layer_freq": [0, 1, 1], "layernorm_epsilon": 1e-5}
-    config |= {"rope_theta": 5e6, "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334, "swa_num_key_value_heads": 2}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": 40, "sliding_window_size": 40}))
+    rewrite_config(tiny.save(model, tmp_path), respell)
     assert errors(tmp_path, model, backend="reference").max() < 1e-4
     narrower = tiny.build("mimo", sliding_window=40)
     assert errors(tmp_path, narrower, backend="reference").max() > 1e-2
     assert errors(tmp_path, narrower, backend="reference", hf_overrides={"sliding_window": 40}).max() < 1e-4
 
 
-_VISION = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "out_hidden_size": 64,
-    "patch_size": 2,
-}
-
-
 @pytest.mark.parametrize("per_expert", [True, False])
 def test_qwen35_moe_in_its_container(tmp_path, caplog, per_expert):
-    config = transformers.Qwen3_5MoeConfig(text_config=tiny.settings("qwen3.5-moe"), vision_config=_VISION)
+    config = transformers.Qwen3_5MoeConfig(text_config=tiny.settings("qwen3.5-moe"), vision_config=VISION)
     model = tiny.randomize(transformers.Qwen3_5MoeForConditionalGeneration(config))
     tiny.save(model, tmp_path, save_original_format=per_expert)
     names = safe_open(tmp_path / "model.safetensors", "numpy").keys()
@@ -120,32 +184,17 @@ def test_qwen35_moe_in_its_container(tmp_path, caplog, per_expert):
 
 def test_the_thinker_of_qwen3_omni(tmp_path, caplog):
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5]}
-    config = transformers.Qwen3OmniMoeConfig(
-        thinker_config={
-            "text_config": tiny.settings("qwen3-moe") | {"rope_parameters": rope},
-            "vision_config": _VISION | {"deepstack_visual_indexes": []},
-            "audio_config": {
-                "encoder_layers": 1,
-                "d_model": 20,
-                "encoder_ffn_dim": 8,
-                "downsample_hidden_size": 4,
-                "output_dim": 64,
-            },
-        },
-        enable_audio_output=False,
-    )
+    audio = {"encoder_layers": 1, "d_model": 20, "encoder_ffn_dim": 8, "downsample_hidden_size": 4, "output_dim": 64}
+    thinker = {
+        "text_config": tiny.settings("qwen3-moe") | {"rope_parameters": rope},
+        "vision_config": VISION | {"deepstack_visual_indexes": []},
+        "audio_config": audio,
+    }
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=thinker, enable_audio_output=False)
     model = tiny.randomize(transformers.Qwen3OmniMoeForConditionalGeneration(config))
     tiny.save(model, tmp_path)
     save_file({"talker.model.layers.0.mlp.gate.weight": np.ones(3, np.float32)}, tmp_path / "model-talker.safetensors")
     assert errors(tmp_path, model.thinker, backend="reference").max() < 1e-4
-    assert np.median(errors(tmp_path, model.thinker)) < 0.003
-    assert all(part in caplog.text for part in ("thinker.visual.*", "thinker.audio_tower.*", "talker.*"))
-
-
-def test_gguf_with_fused_attention(saved, tmp_path):
-    def fuse(writer, tensors):
-        for name in (f"blk.{number}.attn_{{}}.{suffix}" for number in range(2) for suffix in ("weight", "bias")):
-            tensors[name.format("qkv")] = np.concatenate([tensors.pop(name.format(part)) for part in "qkv"])
-
-    model, folder = saved("qwen2")
-    assert errors(tiny.to_gguf(folder, tmp_path / "a.gguf", edit=fuse), model, backend="reference").max() < 1e-4
+    assert_close_to_float(tmp_path, model.thinker)
+    for part in ("thinker.visual.*", "thinker.audio_tower.*", "talker.*"):
+        assert part in caplog.text

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
+import tiny_gguf
 import torch
 from packers import altered, awq, compressed, edit, fp8, gptq, mx, oracle, padded, quantize
 from single_ops import relative_error, run
@@ -240,7 +241,7 @@ def test_errors_name_the_layer(source, tmp_path, config, packer, words):
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_quantizing_at_load_equals_a_quantized_file(saved, kind, tmp_path):
     _, folder = saved("granite-moe")
-    path = tiny.to_gguf(folder, tmp_path / "a.gguf", kind.upper())
+    path = tiny_gguf.to_gguf(folder, tmp_path / "a.gguf", kind.upper())
     for backend in ("native", "reference"):
         got = LLM(folder, quantization=kind, backend=backend)
         expected = LLM(path, backend=backend)
@@ -290,7 +291,7 @@ def test_a_gguf_type_with_no_kernel_is_named(saved, tmp_path):
         )
 
     with pytest.raises(BraidError, match=r"blk.0.attn_q.weight has the type NVFP4; supported are .*IQ4_XS"):
-        LLM(tiny.to_gguf(saved("qwen2")[1], tmp_path / "a.gguf", edit=add))
+        LLM(tiny_gguf.to_gguf(saved("qwen2")[1], tmp_path / "a.gguf", edit=add))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the data limit covers anonymous mappings on Linux only")

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
+import tiny_gguf
 from heads import Eagle, draft_logprobs, watch_drafts, with_mtp
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -109,7 +110,7 @@ def test_a_head_in_a_gguf_file_of_its_own(shared, tmp_path):
             is_in_both_files = not tensor.name.startswith("blk.")
             if is_in_both_files or tensor.name.startswith("blk.4.") == is_head:
                 writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-        tiny.finish_gguf(writer)
+        tiny_gguf.finish_gguf(writer)
 
     def drafts(path, **config):
         return draft_logprobs(LLM(path, **drafting(2, **config)), tiny.random_tokens(9), 2)[1]

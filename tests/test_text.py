@@ -5,6 +5,7 @@ import lzma
 import gguf
 import pytest
 import tiny
+import tiny_gguf
 import tokenizers
 import transformers
 from hypothesis import given
@@ -56,7 +57,7 @@ def test_gguf_metadata_gives_the_original_tokenizer(folder, tmp_path):
         writer.add_bos_token_id(256)
         writer.add_add_bos_token(True)
 
-    tokenizer = load_text(tiny.to_gguf(folder, tmp_path / "a.gguf", edit=edit)).tokenizer
+    tokenizer = load_text(tiny_gguf.to_gguf(folder, tmp_path / "a.gguf", edit=edit)).tokenizer
     text = "naïve 🙂<|im_end|>\n"
     assert tokenizer.encode(text + "<think>") == [256, *BYTES.encode(text), 259]
     assert tokenizer.decode([256, 259], skip_special_tokens=True) == "<think>"
