@@ -100,6 +100,9 @@ MODELS = {
     ),
     "qwen3-moe-raw": Tiny("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": False, "decoder_sparse_step": 2}),
     "qwen3-moe-gelu": Tiny("qwen3_moe", _QWEN_MOE | {"hidden_act": "gelu"}),
+    "mistral": Tiny("mistral", {"sliding_window": None, "head_dim": 32}, gguf="llama"),
+    "mistral-window": Tiny("mistral", {"sliding_window": 41}),
+    "mixtral": Tiny("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}, gguf="llama"),
     "granite": Tiny("granite", _GRANITE, gguf="granite"),
     "granite-moe": Tiny(
         "granitemoe",

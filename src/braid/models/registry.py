@@ -18,6 +18,7 @@ _FILES = (
     "qwen3_next",
     "mimo",
     "granite",
+    "mistral",
 )
 
 FAMILIES: dict[str, Family] = {
