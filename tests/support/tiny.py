@@ -103,6 +103,11 @@ MODELS = {
     "mistral": Tiny("mistral", {"sliding_window": None, "head_dim": 32}, gguf="llama"),
     "mistral-window": Tiny("mistral", {"sliding_window": 41}),
     "mixtral": Tiny("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}, gguf="llama"),
+    "glm-4.5": Tiny(
+        "glm4_moe",
+        _SIGMOID_EXPERTS | {"num_hidden_layers": 3, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+        gguf="glm4moe",
+    ),
     "granite": Tiny("granite", _GRANITE, gguf="granite"),
     "granite-moe": Tiny(
         "granitemoe",

@@ -19,6 +19,7 @@ _FILES = (
     "mimo",
     "granite",
     "mistral",
+    "glm4_moe",
 )
 
 FAMILIES: dict[str, Family] = {
