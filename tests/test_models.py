@@ -52,7 +52,9 @@ def assert_bounded(native_errors, *, median, worst, with_experts):
 
 def assert_close_to_float(path, model):
     """Checks the native backend on float weights, where only the cache rounds."""
-    assert_bounded(errors(path, model), median=0.003, worst=0.003, with_experts=has_experts(model))
+    with_experts = has_experts(model)
+    worst = 0.02 if with_experts else 0.003  # later positions attend to one whose expert was tipped
+    assert_bounded(errors(path, model), median=0.003, worst=worst, with_experts=with_experts)
 
 
 def rewrite_config(folder, change):

@@ -215,6 +215,7 @@ def _named_for_gguf(tensors, architecture):
     for name, weight in tensors.items():
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         name = name.replace("attention_sink_bias", "attention_sink_bias.weight")
+        name = re.sub(r"model\.layers\.(\d+)\.final_layernorm", r"blk.\1.layer_output_norm", name)
         known = (table.get_name(name, (".weight", ".bias")) for table in tables)
         renamed[next(filter(None, known), name)] = weight
     return renamed

@@ -1,6 +1,6 @@
 """What the engine hands a backend for one step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
@@ -42,7 +42,11 @@ class Rows(Enum):
     OTHER = auto()  # anything else, such as the rows that other ranks send to this rank's experts
 
 
-def _ints() -> Any:
+def _as_ints(values: Collection[int]) -> Ints:
+    return np.array(values, np.int32) if len(values) else _NOTHING
+
+
+def _empty_by_default() -> Any:
     return field(default_factory=lambda: _NOTHING)
 
 
@@ -54,40 +58,40 @@ class Batch:
     whose entry i holds positions from `i * PAGE_TOKENS` on. The fields of a pool that the model lacks are empty.
     """
 
-    token_ids: Ints = _ints()  # [rows]
-    positions: Ints = _ints()  # [rows] where each token is in the cache; consecutive within a sequence
-    rope_positions: Ints = _ints()  # [rows] how far RoPE turns each token; empty if that is `positions`
+    token_ids: Ints = _empty_by_default()  # [rows]
+    positions: Ints = _empty_by_default()  # [rows] where each token is in the cache; consecutive within a sequence
+    rope_positions: Ints = _empty_by_default()  # [rows] how far RoPE turns each token; empty if that is `positions`
     row_starts: Ints  # [sequences + 1]
-    logit_rows: Ints = _ints()  # the rows whose logits are wanted, which are the last ones of their sequences
+    logit_rows: Ints = _empty_by_default()  # the rows whose logits are wanted, which are the last ones of their sequences
 
     # Float32 arrays [rows, width] by name, which `Ops.input` reads.
     inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
-    embedded_rows: Ints = _ints()  # the rows whose embedding is given in the input EMBEDDINGS, and not looked up
+    embedded_rows: Ints = _empty_by_default()  # the rows whose embedding is given in the input EMBEDDINGS, and not looked up
 
-    pages: Ints = _ints()
+    pages: Ints = _empty_by_default()
     page_starts: Ints  # [sequences + 1]
-    window_pages: Ints = _ints()  # laid out as `pages`, with -1 outside the windows
+    window_pages: Ints = _empty_by_default()  # laid out as `pages`, with -1 outside the windows
 
-    source_slots: Ints = _ints()  # [sequences] the recurrent state before the first row; -1 for zeros
-    row_slots: Ints = _ints()  # [rows] where to save the recurrent state after this row; -1 for nowhere
+    source_slots: Ints = _empty_by_default()  # [sequences] the recurrent state before the first row; -1 for zeros
+    row_slots: Ints = _empty_by_default()  # [rows] where to save the recurrent state after this row; -1 for nowhere
     # A sequence's last rows may be drafts. Their updates are logged in the slot of the row before them, and the next
     # step first applies those that were accepted.
-    num_replayed: Ints = _ints()  # [sequences] updates to take from the source slot's log
-    num_drafts: Ints = _ints()  # [sequences]
+    num_replayed: Ints = _empty_by_default()  # [sequences] updates to take from the source slot's log
+    num_drafts: Ints = _empty_by_default()  # [sequences]
 
     # For a draft head, which reads hidden states that earlier passes saved in a store of rows.
-    hidden_sources: Ints = _ints()  # [rows] -1 for the copy that the end of a page keeps
-    hidden_targets: Ints = _ints()  # one for each row that is saved
-    head_strips: Ints = _ints()  # the parts of the vocabulary that may be drafted; empty for all
+    hidden_sources: Ints = _empty_by_default()  # [rows] -1 for the copy that the end of a page keeps
+    hidden_targets: Ints = _empty_by_default()  # one for each row that is saved
+    head_strips: Ints = _empty_by_default()  # the parts of the vocabulary that may be drafted; empty for all
 
     # The rows that need a result, TOKENS or LOGITS. Nothing after a model's last layer looks at other tokens, so that
     # layer computes the logit rows alone. The model sets this field, and it is the only one that a model may read.
     output_rows: Rows = Rows.TOKENS
 
     @classmethod
-    def of(cls, *, inputs: Mapping[str, NDArray[np.float32]] | None = None, **lists: Iterable[int]) -> "Batch":
+    def of(cls, *, inputs: Mapping[str, NDArray[np.float32]] | None = None, **lists: Collection[int]) -> "Batch":
         """Makes a batch from lists of integers, by the names of its fields. Those that are not given are empty."""
-        arrays: dict[str, Any] = {name: np.array(values, np.int32) for name, values in lists.items()}
+        arrays: dict[str, Any] = {name: _as_ints(values) for name, values in lists.items()}
         return cls(inputs=inputs or {}, **arrays)
 
     @classmethod
