@@ -15,43 +15,54 @@ from braid import SamplingParams
 
 
 def _random(*shape):
-    return (1 + 0.3 * torch.randn(shape) if len(shape) == 1 else 0.12 * torch.randn(shape)).bfloat16()
+    """Returns a random matrix, or a norm's weight near 1."""
+    values = 1 + 0.3 * torch.randn(shape) if len(shape) == 1 else 0.12 * torch.randn(shape)
+    return values.bfloat16()
+
+
+def _like(tensors, prefix, part=""):
+    """Returns random tensors with the shapes of those in one part of a layer, by their names inside the layer."""
+    names = [name for name in tensors if name.startswith(prefix + part)]
+    return {name.removeprefix(prefix): _random(*tensors[name].shape) for name in names}
+
+
+def _mimo_head(tensors, size):
+    head = {}
+    for number in range(3):
+        layer = _like(tensors, "model.layers.0.")
+        layer |= {f"{name}.weight": _random(size) for name in ("enorm", "hnorm", "final_layernorm")}
+        layer["eh_proj.weight"] = _random(size, 2 * size)
+        layer["pre_mlp_layernorm.weight"] = layer.pop("post_attention_layernorm.weight")
+        head |= {f"model.mtp.layers.{number}.{name}": tensor for name, tensor in layer.items()}
+    return head
+
+
+def _qwen_head(tensors, size):
+    layer = _like(tensors, "model.layers.1.", "self_attn")
+    layer |= {name: tensor for name, tensor in _like(tensors, "model.layers.0.").items() if "attn." not in name}
+    head = {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}
+    head["mtp.fc.weight"] = _random(size, 2 * size)
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"mtp.{name}.weight"] = _random(size) - 1  # zero-centred
+    return head
+
+
+def _glm_head(tensors, size):
+    layer = _like(tensors, "model.layers.2.")
+    layer |= {f"{name}.weight": _random(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = _random(size, 2 * size)
+    layer["embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    layer["shared_head.head.weight"] = tensors["lm_head.weight"]
+    return {f"model.layers.3.{name}": tensor for name, tensor in layer.items()}
 
 
 def with_mtp(source, folder):
-    """A copy of a tiny hybrid model, with a head that has random weights of one of its layers' shapes."""
+    """Copies a tiny model of three layers, and adds an MTP head with random weights."""
 
     def add(tensors, config):
-        def like(prefix, part=""):
-            return {
-                name.removeprefix(prefix): _random(*each.shape)
-                for name, each in tensors.items()
-                if name.startswith(prefix + part)
-            }
-
         torch.manual_seed(1)
-        size = config["hidden_size"]
-        if config["model_type"] == "mimo_v2_flash":
-            for number in range(3):
-                layer = like("model.layers.0.") | {
-                    f"{name}.weight": _random(size) for name in ("enorm", "hnorm", "final_layernorm")
-                }
-                layer |= {
-                    "eh_proj.weight": _random(size, 2 * size),
-                    "pre_mlp_layernorm.weight": layer.pop("post_attention_layernorm.weight"),
-                }
-                tensors |= {f"model.mtp.layers.{number}.{name}": each for name, each in layer.items()}
-        else:
-            layer = like("model.layers.1.", "self_attn") | {
-                name: each for name, each in like("model.layers.0.").items() if "attn." not in name
-            }
-            tensors |= {f"mtp.layers.0.{name}": each for name, each in layer.items()} | {
-                "mtp.fc.weight": _random(size, 2 * size)
-            }
-            tensors |= {
-                f"mtp.{name}.weight": _random(size) - 1
-                for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-            }
+        make_head = {"mimo_v2_flash": _mimo_head, "glm4_moe": _glm_head}.get(config["model_type"], _qwen_head)
+        tensors |= make_head(tensors, config["hidden_size"])
 
     return edit(shutil.copytree(source, folder), add)
 

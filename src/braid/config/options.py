@@ -102,6 +102,7 @@ class Options:
         str, "the least precision to compute in; weights always stay as they are stored", default="auto"
     )
     language_model_only: bool = _option(bool, "only the text model ever runs", default=True)
+    enable_prompt_embeds: bool = _option(bool, "accept prompts that are given as embeddings, in Python", default=True)
     trust_remote_code: bool = _option(bool, "has no effect: a checkpoint's code is never run", default=False)
 
     def __post_init__(self) -> None:

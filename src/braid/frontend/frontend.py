@@ -60,6 +60,7 @@ class Frontend(Generic[DriverType]):
             text,
             checkpoint.generation,
             vocab_size=plan.model.vocab_size,
+            embeds_width=plan.model.spec.hidden_size if plan.options.enable_prompt_embeds else None,
             max_model_len=started.max_model_len,
             seed=options.seed,
         )

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from braid.checkpoint import Config
 from braid.config.sampling_params import SamplingParams
 from braid.core import validation as check
-from braid.engine import Sequence
+from braid.engine import PromptEmbeds, Sequence
 from braid.errors import BraidError, ContextLengthError
+from braid.frontend.embeds import read_embeds
 from braid.frontend.request import Request
 from braid.text import ModelText
 from braid.text.chat import ChatOptions
@@ -23,9 +24,10 @@ from braid.text.grammar import Grammar, ToolRule
 if TYPE_CHECKING:
     from braid.text.constraint import GrammarConstraint, Vocabulary
 
-Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}, perhaps with a "cache_salt"
+# Text, {"prompt": text}, {"prompt_token_ids": ids} or {"prompt_embeds": rows}. A dict may also have a "cache_salt".
+Prompt = str | Mapping[str, Any]
 
-_CONTENT_KEYS = {"prompt", "prompt_token_ids"}  # a prompt's dict has at least one of these
+_CONTENT_KEYS = {"prompt", "prompt_token_ids", "prompt_embeds"}  # a prompt's dict has at least one of these
 _OPTIONAL_KEYS = {"cache_salt"}
 
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")  # configs often list only one
@@ -46,6 +48,8 @@ class _GivenPrompt(NamedTuple):
     token_ids: Any
     cache_salt: Any
     start: Start | None = None  # of the reply, if a chat template has decided it
+    embeds: PromptEmbeds | None = None
+    has_token_ids: bool = True  # or else they are placeholders, one for each row of `embeds`
 
 
 class ChatPrompt(NamedTuple):
@@ -61,8 +65,17 @@ class PromptReader:
     """Makes requests of prompts and conversations. Any thread may call it."""
 
     def __init__(
-        self, text: ModelText | None, generation: Config, *, vocab_size: int, max_model_len: int, seed: int | None
+        self,
+        text: ModelText | None,
+        generation: Config,
+        *,
+        vocab_size: int,
+        embeds_width: int | None,
+        max_model_len: int,
+        seed: int | None,
     ) -> None:
+        """`embeds_width` is the model's hidden size, or None if prompts may not be given as embeddings."""
+        self._embeds_width = embeds_width
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._text = text
@@ -113,6 +126,7 @@ class PromptReader:
         params = self._own_params(params)
         given = self._read(prompt)
         token_ids = self._checked_prompt_tokens(given.token_ids)
+        _check_embeds(given, len(token_ids), params)
         self._check_against_vocabulary(params)
         constraint = None
         if params.structured_outputs or tool_rule:
@@ -129,6 +143,8 @@ class PromptReader:
                 eos_tokens=self._eos_tokens,
                 constraint=constraint.copy() if constraint else None,
                 cache_salt=cache_salt,
+                prompt_embeds=given.embeds,
+                has_prompt_ids=given.has_token_ids,
             )
             for index in range(params.n)
         ]
@@ -165,9 +181,26 @@ class PromptReader:
             return _GivenPrompt(prompt.text, prompt.token_ids, prompt.cache_salt, prompt.start)
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not _is_prompt_dict(fields):
-            raise BraidError('a prompt must be a string, {"prompt": text} or {"prompt_token_ids": [...]}')
+            raise BraidError(
+                'a prompt must be a string, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}'
+            )
+        if "prompt_embeds" in fields:
+            return self._read_embedded(fields)
         token_ids = fields["prompt_token_ids"] if "prompt_token_ids" in fields else self.encode(fields["prompt"])
         return _GivenPrompt(fields.get("prompt"), token_ids, fields.get("cache_salt"))
+
+    def _read_embedded(self, fields: Mapping[str, Any]) -> _GivenPrompt:
+        """Reads a prompt that is given as embeddings. Its text, if it has one, is only repeated in the result."""
+        if self._embeds_width is None:
+            raise BraidError("prompt_embeds are refused, since enable_prompt_embeds is off")
+        embeds = read_embeds(fields["prompt_embeds"], hidden_size=self._embeds_width, max_model_len=self.max_model_len)
+        return _GivenPrompt(
+            text=fields.get("prompt"),
+            token_ids=fields.get("prompt_token_ids", [0] * len(embeds.rows)),
+            cache_salt=fields.get("cache_salt"),
+            embeds=embeds,
+            has_token_ids="prompt_token_ids" in fields,
+        )
 
     def _checked_prompt_tokens(self, given: Any) -> list[int]:
         """Returns a prompt's token ids as a list. Every prompt's length is checked here, before its tokens are."""
@@ -229,6 +262,14 @@ def _is_prompt_dict(fields: object) -> bool:
     keys = set(fields.keys())
     has_content = not keys.isdisjoint(_CONTENT_KEYS)
     return has_content and keys.issubset(_CONTENT_KEYS | _OPTIONAL_KEYS)
+
+
+def _check_embeds(given: _GivenPrompt, num_tokens: int, params: SamplingParams) -> None:
+    """Checks that a prompt's embeddings, if it has any, fit its token ids and its parameters."""
+    if given.embeds is not None and len(given.embeds.rows) != num_tokens:
+        raise BraidError(f"prompt_embeds has {len(given.embeds.rows)} rows, but prompt_token_ids has {num_tokens} ids")
+    if params.prompt_logprobs is not None and not given.has_token_ids:
+        raise BraidError("prompt_logprobs needs prompt_token_ids beside prompt_embeds, to know which tokens to score")
 
 
 def _hashed_salt(salt: Any) -> str:
