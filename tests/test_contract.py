@@ -15,7 +15,17 @@ PARAMS = [
 
 
 @pytest.fixture(
-    scope="module", params=["llama-odd", "qwen3-moe", "granite-moe:Q5_0", "mimo", "qwen3-next", "qwen3.5-moe"]
+    scope="module",
+    params=[
+        "llama-odd",
+        "qwen3-moe",
+        "granite-moe:Q5_0",
+        "mimo",
+        "qwen3-next",
+        "qwen3.5-moe",
+        "mistral-window",
+        "glm-4.5:Q8_0",
+    ],
 )
 def path(request, saved, tmp_path_factory):
     """A tiny model's folder, or its GGUF file in the format after the colon."""

@@ -12,6 +12,7 @@ from heads import draft_logprobs
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from tiny_gguf import to_gguf
+from transformers.modeling_layers import MtpLayer
 
 from braid import LLM
 from braid.models.registry import FAMILIES, build_model, open_checkpoint
@@ -93,7 +94,7 @@ def test_gguf_matches_transformers(saved, name, tmp_path):
     assert_close_to_float(path, model)
 
 
-@pytest.mark.parametrize("name", ["mimo", "qwen3-next", "qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["mimo", "qwen3-next", "qwen3.5", "qwen3.5-moe", "glm-4.5"])
 def test_an_mtp_head_drafts_the_same_from_gguf(headed, name, tmp_path):
     folder, _ = headed(name)
     drafts = []
@@ -102,6 +103,65 @@ def test_an_mtp_head_drafts_the_same_from_gguf(headed, name, tmp_path):
             drafts.append(np.concatenate(draft_logprobs(llm, TOKENS[:8], 3)))
     from_folder, from_gguf = drafts
     assert tiny.errors(from_gguf, from_folder).max() < 1e-4
+
+
+def test_the_mtp_head_of_glm_matches_transformers(saved, headed):
+    """transformers' own MTP layer gets the head's weights, and the model's hidden states after the final norm."""
+    model, _ = saved("glm-4.5")
+    folder, _ = headed("glm-4.5")
+    with_head = type(model).from_pretrained(folder, num_hidden_layers=4, dtype=torch.float32)
+    block = with_head.model.layers[3]
+    layer = MtpLayer(with_head.config, type(block), type(model.model.norm), layer_idx=3)
+    layer.mtp_block = block
+    with safe_open(folder / "model.safetensors", "pt") as stored:
+        for ours, theirs in (("enorm",) * 2, ("hnorm",) * 2, ("eh_proj",) * 2, ("post_norm", "shared_head.norm")):
+            getattr(layer, ours).weight.data = stored.get_tensor(f"model.layers.3.{theirs}.weight").float()
+
+    tokens = torch.tensor([TOKENS[:12]])
+    positions = torch.arange(1, 12)[None]
+    with torch.no_grad():
+        hidden = model.model(tokens).last_hidden_state[:, :-1]
+        angles = model.model.rotary_emb(hidden, positions)
+        causal = torch.full((1, 1, 11, 11), -torch.inf).triu(1)
+        outputs = layer(model.model.embed_tokens(tokens[:, 1:]), hidden, angles, causal, positions, None)
+        expected = model.lm_head(outputs[0]).reshape(11, -1)
+    with LLM(folder, backend="reference", speculative_config={"num_speculative_tokens": 1}) as llm:
+        (drafts,) = draft_logprobs(llm, TOKENS[:12], 1)
+    assert tiny.errors(drafts, expected).max() < 1e-4
+
+
+def test_glm_with_other_switches(tmp_path):
+    switches = {"use_qk_norm": False, "attention_bias": False, "n_shared_experts": 2, "norm_topk_prob": False}
+    model = tiny.build("glm-4.5", first_k_dense_replace=2, n_group=1, topk_group=1, **switches)
+    folder = tiny.save(model, tmp_path)
+    for path in (folder, to_gguf(folder, tmp_path / "a.gguf")):
+        assert errors(path, model, backend="reference").max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["mixtral", "glm-4.5", "granite-moe"])
+def test_experts_saved_under_transformers_present_names(saved, name, tmp_path):
+    model, _ = saved(name)
+    assert errors(tiny.save(model, tmp_path, save_original_format=False), model, backend="reference").max() < 1e-4
+
+
+def test_early_mixtral_gguf_with_a_tensor_for_each_expert(saved, tmp_path):
+    def unstack(writer, tensors):
+        for name in [name for name in tensors if "_exps" in name]:
+            for number, matrix in enumerate(tensors.pop(name)):
+                tensors[name.replace("_exps", f".{number}")] = matrix
+
+    model, folder = saved("mixtral")
+    assert errors(to_gguf(folder, tmp_path / "a.gguf", edit=unstack), model, backend="reference").max() < 1e-4
+
+
+def test_mistrals_window_in_gguf_comes_from_a_key_or_an_override(saved, tmp_path):
+    model, folder = saved("mistral-window")
+    with_key = to_gguf(folder, tmp_path / "a.gguf", edit=lambda writer, tensors: writer.add_sliding_window(41))
+    assert errors(with_key, model, backend="reference").max() < 1e-4
+    without_key = to_gguf(folder, tmp_path / "b.gguf")
+    assert errors(without_key, model, backend="reference").max() > 1e-2
+    overrides = {"model_type": "mistral", "sliding_window": 41}
+    assert errors(without_key, model, backend="reference", hf_overrides=overrides).max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q5_0", "Q8_0"])

@@ -65,6 +65,9 @@ def outputs(llm):
         ("granite-moe", "d2 p2"),
         ("qwen3.5", "t2 p2"),
         ("qwen3.5-moe", "t2"),
+        ("mixtral", "t2 ep"),
+        ("glm-4.5", "t2 p2"),
+        ("glm-4.5", "d2 ep"),
     ],
 )
 def test_logits_are_those_of_transformers(saved, name, text):
@@ -72,6 +75,21 @@ def test_logits_are_those_of_transformers(saved, name, text):
     expected = tiny.logits_of(model, TOKENS)
     assert tiny.errors(logprobs(folder, text, backend="reference"), expected).max() < 1e-4
     assert np.median(tiny.errors(logprobs(folder, text), expected)) < 0.003
+
+
+@pytest.mark.parametrize("text", ["t2 p2", "d2 ep"])
+def test_prompt_embeds_reach_the_ranks(headed, saved, text):
+    folder, _ = headed("qwen3-next")
+    table = saved("qwen3-next")[0].get_input_embeddings().weight
+    with LLM(folder, **layout(text)) as llm:
+        embedded = llm.generate([{"prompt_embeds": table[prompt["prompt_token_ids"]]} for prompt in PROMPTS], PARAMS)
+        assert [result.outputs for result in embedded] == outputs(llm)
+
+
+def test_an_mlp_whose_blocks_cannot_be_cut_may_have_any_activation(saved):
+    folder = saved("llama-gelu-tanh")[1]  # half of its width of 96 is no multiple of a block's 32
+    whole, halves = (logprobs(folder, text, quantization="q8_0", backend="reference") for text in ("t1", "t2"))
+    assert tiny.errors(halves, whole).max() < 1e-4
 
 
 def test_value_heads_that_share_their_key_heads_unequally(tmp_path):

@@ -75,11 +75,12 @@ _GGUF_KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-_EXPERT_RESPELLINGS = {
+_PUBLISHED_NAMES = {
     "mlp.gate.weight": "block_sparse_moe.router.layer.weight",
     "mlp.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
     "mlp.experts.down_proj": "block_sparse_moe.output_linear.weight",
 }
+_TRANSFORMERS_NAMES = {"mlp.gate.": "block_sparse_moe.router.", "mlp.experts.": "block_sparse_moe.experts."}
 
 FAMILIES = (
     Family(
@@ -90,7 +91,7 @@ FAMILIES = (
     Family(
         model_type="granitemoe",
         build=build,
-        folder=FolderConventions(respellings=_EXPERT_RESPELLINGS),
+        folder=FolderConventions(respellings=[_PUBLISHED_NAMES, _TRANSFORMERS_NAMES]),
         gguf=GgufConventions(architecture="granitemoe", keys=_GGUF_KEYS, interleaves_rope=True),
     ),
 )

@@ -112,7 +112,7 @@ FAMILIES = (
     Family(
         model_type="mixtral",
         build=build,
-        folder=FolderConventions(respellings=_MIXTRAL_RESPELLINGS),
+        folder=FolderConventions(respellings=[_MIXTRAL_RESPELLINGS]),
         gguf=replace(_GGUF, claims=_has_experts, names=_GGUF_SINGLE_EXPERT_NAMES),
     ),
 )

@@ -36,8 +36,8 @@ class FolderConventions:
     prefixes: Sequence[Prefixes] = ()  # besides the usual ones
     other_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # that do not run, by their prefixes
     mtp_prefixes: Callable[[Config], tuple[str, ...]] = lambda config: ("mtp.", "model.mtp.")
-    # Pieces of the names that the model asks for, each with what a folder may have in its place.
-    respellings: Mapping[str, str] = field(default_factory=dict)
+    # Other ways to name the tensors, the publisher's first. Each replaces some pieces of the names that models use.
+    respellings: Sequence[Mapping[str, str]] = ()
     # Config keys that have another spelling, which outranks them. Overriding such a key removes the other.
     outranking_keys: Mapping[str, str] = field(default_factory=dict)
     find_scale_rows: FindScaleRows = lambda config, layers, name: None
@@ -78,12 +78,18 @@ def _name_translator(stored: Collection[str], conventions: FolderConventions) ->
 
     def stored_name(name: str) -> str:
         name = prefixes.model + name.removeprefix("model.") if name.startswith("model.") else prefixes.top + name
-        if conventions.respellings and name not in stored:
-            for piece, respelled in conventions.respellings.items():
-                name = name.replace(piece, respelled)
-        return name
+        if not conventions.respellings or name in stored:
+            return name
+        candidates = [_respelled(name, pieces) for pieces in conventions.respellings]
+        return next((candidate for candidate in candidates if candidate in stored), candidates[0])
 
     return stored_name
+
+
+def _respelled(name: str, pieces: Mapping[str, str]) -> str:
+    for piece, replacement in pieces.items():
+        name = name.replace(piece, replacement)
+    return name
 
 
 def _find_prefixes(stored: Collection[str], candidates: Sequence[Prefixes]) -> Prefixes:
