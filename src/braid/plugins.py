@@ -11,20 +11,41 @@ from braid.backends.reference.overrides import supports
 from braid.checkpoint import Weight
 from braid.core.batch import PAGE_TOKENS, Batch, Rows, Unit
 from braid.core.draw import Draw, Logprobs, Sample
-from braid.ops import Activation, Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Rope, Router, State
+from braid.core.system import Memory
+from braid.ops import (
+    Activation,
+    Collectives,
+    Conv,
+    DeltaRule,
+    Experts,
+    Forward,
+    Hidden,
+    KVState,
+    Linear,
+    Mlp,
+    Norm,
+    Rope,
+    Router,
+    State,
+)
+from braid.ops.placement import ExpertPlacement
 
 __all__ = [
     "PAGE_TOKENS",
     "Activation",
     "Batch",
+    "Collectives",
     "Conv",
     "DeltaRule",
     "Draw",
+    "ExpertPlacement",
     "Experts",
+    "Forward",
     "Hidden",
     "KVState",
     "Linear",
     "Logprobs",
+    "Memory",
     "Mlp",
     "Norm",
     "ReferenceBackend",

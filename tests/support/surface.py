@@ -18,6 +18,8 @@ from braid.server.app import Settings, create_app
 from braid.text import Tokenizer
 
 PUBLIC_MODULES = ("braid", "braid.plugins", "braid.conformance")
+# Of the other classes in braid.plugins, which Braid makes and plug-ins read, only the fields are promised.
+PLUGIN_BASES = ("ReferenceBackend", "ReferenceOps")
 PROTOCOL_METHODS = ("__init__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__len__")
 REQUIRED = "required"
 
@@ -54,7 +56,10 @@ def describe_python():
             member = getattr(module, name)
             path = f"{module.__name__}.{name}"
             names[path] = describe_function(member) if inspect.isfunction(member) else None
-            if inspect.isclass(member):
+            if module.__name__ == "braid.plugins" and name not in PLUGIN_BASES:
+                fields = getattr(member, "__dataclass_fields__", None) or getattr(member, "_fields", ())
+                names |= {f"{path}.{field}": None for field in fields}
+            elif inspect.isclass(member):
                 names |= {f"{path}.{key}": value for key, value in describe_class(member).items()}
     tokenizer = describe_class(Tokenizer)
     del tokenizer["__init__"]  # users get one from `get_tokenizer`, and never make one
