@@ -12,7 +12,7 @@ PYTEST := $(VENV)/bin/pytest -n logical --maxprocesses 4 --dist worksteal
 NATIVE_TESTS := tests/test_kernels.py tests/test_sampling.py tests/test_conformance.py -k "not triton and not plugin"
 BEST_ISA = $(shell $(VENV)/bin/python -c "from braid.backends.native.kernels import *; print(instruction_sets()[0])")
 
-.PHONY: run test lint format sanitize test-avx512 test-neon test-install gpu-check
+.PHONY: run test lint format sanitize test-avx512 test-neon test-plain test-install gpu-check
 
 run: .venv/installed
 	.venv/bin/braid chat "$(MODEL)" --prompt "$(PROMPT)" --temperature 0 --max-tokens 200
@@ -48,6 +48,11 @@ test-avx512: $(TOOLS)
 
 test-neon: $(TOOLS)
 	tests/support/native/neon $(VENV)
+
+test-plain:
+	$(PYTHON) -m venv --clear build/plain
+	build/plain/bin/python $(INSTALL) .
+	build/plain/bin/python tests/support/installed.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/support/install

@@ -154,7 +154,7 @@ def _main():
         time.sleep(_SLOW_STEP_SECONDS if is_slow else 0)
         return real_step(self)
 
-    wire._PING_SECONDS = 0.2
+    wire.PING_SECONDS = 0.2
     Sequence.draw = scripted_draw
     Engine.step = slow_step
     return main()

@@ -19,7 +19,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_ITEMS = 2**14  # messages, parts of one, tools or biases
-_PING_SECONDS = 10
+PING_SECONDS = 10
 _ID_DIGITS = 24
 
 
@@ -151,7 +151,7 @@ class EventStream(Response):
 
         async def ping() -> None:
             while True:
-                await asyncio.sleep(_PING_SECONDS)
+                await asyncio.sleep(PING_SECONDS)
                 await write(": ping\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
