@@ -22,7 +22,9 @@ MODELS = r"MODEL|HuggingFaceTB/SmolLM2-135M-Instruct|ibm-granite/granite-3.1-1b-
 
 
 def blocks(language):
-    return [each for page in PAGES for each in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)]
+    return [
+        block for page in PAGES for block in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+    ]
 
 
 COMMANDS = [
@@ -65,8 +67,8 @@ def test_commands(command, localized, monkeypatch, folder):
 
 def options_table():
     rows = (
-        f"| `{each.name}` | {'' if each.default is None else f'`{each.default}`'} | {each.metadata['help']} |"
-        for each in fields(Options)
+        f"| `{option.name}` | {'' if option.default is None else f'`{option.default}`'} | {option.metadata['help']} |"
+        for option in fields(Options)
     )
     return "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]).replace("|  |", "| |")
 
@@ -84,7 +86,7 @@ def test_links_and_targets(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
     assert all(
         f"\n{name}:" in (ROOT / "Makefile").read_text() for name in re.findall(r"(?:`|^)make ([\w-]+)", text, re.M)
     )

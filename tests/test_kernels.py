@@ -65,7 +65,8 @@ def test_products_are_right_and_independent_of_the_batch(name, rng):
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
 def test_extreme_codes_do_not_overflow(name, rng):
-    format, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
+    format = FORMATS[name]
+    kind = gguf.GGMLQuantizationType[name]
     usual = random_weight(name, 1, 256, rng).read(0, 1)[0, : format.block_bytes]
     blocks = np.repeat(np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8), format.block_bytes).reshape(4, -1)
     # The usual block lends its floating-point scales.
@@ -109,22 +110,22 @@ def test_gates(rng):
 
 @pytest.mark.parametrize("width", [6, 20, 64])
 def test_norm_and_rope_by_head(width, rng):
-    norm, rope = Norm(floats(rng.normal(size=width)), 1e-3), Rope(width, rng.random(width // 3, np.float32), 1.2)
+    norm = Norm(floats(rng.normal(size=width)), 1e-3)
+    rope = Rope(width, rng.random(width // 3, np.float32), 1.2)
     agree(lambda ops, batch, x: ops.rope(ops.norm(x, norm), rope, batch), rng.normal(size=(70, 3 * width)))
 
 
 def feed(backend_name, states, function, inputs, chunks, num_threads=2, cache_type="auto"):
     """Feeds one sequence to function(ops, batch, *tensors) in chunks, through scattered pages and changing slots."""
-    backend, tables = (
-        create_backend(backend_name, Setup("cpu", num_threads, CacheSpec(cache_type))),
-        [floats(each) for each in inputs],
-    )
+    backend = create_backend(backend_name, Setup("cpu", num_threads, CacheSpec(cache_type)))
+    tables = [floats(rows) for rows in inputs]
     pages = np.random.default_rng(1).permutation(40).tolist()
     backend.allocate(states, [len(pages)] * 3)
     forward = backend.compile(
         lambda ops, batch: function(ops, batch, *(ops.embed(table, batch, 1.0) for table in tables))
     )
-    results, source = [], -1
+    results = []
+    source = -1
     for number, rows in enumerate(np.split(np.arange(len(inputs[0])), chunks)):
         slots = [9 if row % 7 == 3 else -1 for row in rows[:-1]] + [number // 2]
         batch = Batch.of(
@@ -156,7 +157,8 @@ def check_in_chunks(states, function, inputs, chunks, cache_type="auto"):
 def test_attention_over_a_quantized_cache(cache_type, key_width, value_width, window, rng):
     state = KVState(2, key_width, value_width, window, floats([0.003, 0.7]), floats([0.02, 30]))
     inputs = [rng.normal(size=(600, width)) for width in (6 * key_width, 2 * key_width, 2 * value_width)]
-    inputs[1][5] = inputs[2][9] = 0
+    inputs[1][5] = 0
+    inputs[2][9] = 0
     check_in_chunks(
         [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 0.3), inputs, [1, 33, 257, 599], cache_type
     )
@@ -166,7 +168,8 @@ def test_fp8_cache_rounds_as_ml_dtypes_does(rng):
     codes = np.arange(127, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
     values = np.concatenate([codes, (codes[1:] + codes[:-1]) / 2, 10.0 ** rng.uniform(-5, 4, 1500)])
     values = np.concatenate([values, -values]).astype(np.float32)[None]
-    state, inputs = KVState(1, 8, values.size), [np.ones((1, 8)), np.ones((1, 8)), values]
+    state = KVState(1, 8, values.size)
+    inputs = [np.ones((1, 8)), np.ones((1, 8)), values]
     got = feed("native", [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 1.0), inputs, [], 1, "fp8")
     np.testing.assert_array_equal(got, values.clip(-448, 448).astype(float8_e4m3fn).astype(np.float32))
 
@@ -184,7 +187,8 @@ def test_activations(activation, rng):
     ("heads", "group", "key_width", "value_width"), [(2, 2, 64, 64), (1, 7, 10, 6), (3, 1, 48, 32)]
 )
 def test_attention_is_right_and_independent_of_chunks(heads, group, key_width, value_width, window, rng):
-    state, sinks = KVState(heads, key_width, value_width, window), window and floats(3 * rng.normal(size=heads * group))
+    state = KVState(heads, key_width, value_width, window)
+    sinks = floats(3 * rng.normal(size=heads * group)) if window else None
     widths = (heads * group * key_width, heads * key_width, heads * value_width)
     inputs = [rng.normal(size=(800, width)).astype(np.float16) for width in widths]
     chunks = [1, 2, 31, 33, 250, 255, 256, 257, 260, 700, 797, 798, 799]
@@ -193,7 +197,8 @@ def test_attention_is_right_and_independent_of_chunks(heads, group, key_width, v
 
 @pytest.mark.parametrize(("channels", "taps"), [(5, 2), (1100, 4)])
 def test_convolution_is_right_and_independent_of_chunks(channels, taps, rng):
-    conv, inputs = Conv(floats(rng.normal(size=(channels, taps)))), [rng.normal(size=(50, channels))]
+    conv = Conv(floats(rng.normal(size=(channels, taps))))
+    inputs = [rng.normal(size=(50, channels))]
     check_in_chunks([conv], lambda ops, batch, x: ops.causal_conv(x, conv, batch), inputs, [1, 2, 4, 5, 8, 30, 49])
 
 
@@ -208,7 +213,8 @@ def test_delta_rule_is_right_and_independent_of_chunks(key_width, value_width, t
 
 def test_cache_rounds_to_nearest_and_stays_finite(rng):
     values = (rng.normal(size=(1, 4000)) * 10.0 ** rng.uniform(-9, 6, 4000)).astype(np.float32)
-    state, inputs = KVState(1, 8, 4000), [np.ones((1, 8)), np.ones((1, 8)), values]
+    state = KVState(1, 8, 4000)
+    inputs = [np.ones((1, 8)), np.ones((1, 8)), values]
     got = feed("native", [state], lambda ops, batch, *qkv: ops.attention(*qkv, state, batch, 1.0), inputs, [])
     np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
 
@@ -227,7 +233,9 @@ def test_cache_rounds_to_nearest_and_stays_finite(rng):
     ids=lambda wrong: next(iter(wrong)),
 )
 def test_a_bad_batch_is_refused(wrong):
-    backend, state, table = create_backend("native", Setup("cpu", 1)), KVState(1, 8, 8), floats(np.ones((9, 8)))
+    backend = create_backend("native", Setup("cpu", 1))
+    state = KVState(1, 8, 8)
+    table = floats(np.ones((9, 8)))
     backend.allocate([state], [4] * 3)
     forward = backend.compile(lambda ops, batch: ops.attention(*[ops.embed(table, batch, 1.0)] * 3, state, batch, 1.0))
     forward(rows_batch([0]))

@@ -32,7 +32,8 @@ def plugin(tmp_path_factory):
 def test_a_plugin_conforms_and_runs_a_model(plugin, saved, monkeypatch):
     monkeypatch.syspath_prepend(plugin)
     conformance.check("example", "norm-rope-20")
-    (model, folder), tokens = saved("qwen3-next"), tiny.random_tokens(20)
+    model, folder = saved("qwen3-next")
+    tokens = tiny.random_tokens(20)
     got = tiny.logprobs_of(LLM(folder, backend="example"), tokens)
     assert np.max(tiny.errors(got, tiny.logits_of(model, tokens))) < 1e-4
     with pytest.raises(BraidError, match="the choices are auto, native, reference, triton, example"):

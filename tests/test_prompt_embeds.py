@@ -60,7 +60,7 @@ def test_the_cache_knows_rows_by_their_contents(saved, name):
         (uncached,) = llm.generate({"prompt_embeds": changed}, PARAMS)
     with LLM(folder) as llm:
         first, again, other = (
-            llm.generate({"prompt_embeds": each}, PARAMS)[0] for each in (rows, rows.copy(), changed)
+            llm.generate({"prompt_embeds": array}, PARAMS)[0] for array in (rows, rows.copy(), changed)
         )
         (zeros,) = llm.generate(tiny.as_prompt([0] * len(TOKENS)), PARAMS)
     assert [result.num_cached_tokens for result in (first, again, other, zeros)] == [0, 64, 32, 0]
@@ -79,7 +79,7 @@ def test_rows_and_ids_share_a_batch_and_every_kind_of_array_serves(saved, llm):
         torch.tensor(rows, dtype=torch.bfloat16, requires_grad=True),
     ]
     from_ids, *from_rows = llm.generate(
-        [tiny.as_prompt(TOKENS[:9]), *({"prompt_embeds": each} for each in arrays)], PARAMS
+        [tiny.as_prompt(TOKENS[:9]), *({"prompt_embeds": array} for array in arrays)], PARAMS
     )
     assert [result.outputs for result in from_rows] == [from_ids.outputs] * len(arrays)
 

@@ -68,11 +68,12 @@ def with_mtp(source, folder):
 
 
 class Eagle:
-    """For a target of width 64 with 300 tokens."""
+    """Writes a random EAGLE-3 head for a target of width 64 with 300 tokens, and computes its drafts."""
 
     def __init__(self, folder, nested=False, own_embedding=False, **options):
         torch.manual_seed(2)
-        self.folder, self.options = folder, {"norm_before_residual": nested} | options
+        self.folder = folder
+        self.options = {"norm_before_residual": nested} | options
         layer = {"input_layernorm": (64,), "hidden_norm": (64,), "post_attention_layernorm": (64,)}
         layer |= {
             f"self_attn.{name}_proj": shape
@@ -86,7 +87,8 @@ class Eagle:
         self.weights = {name: _random(*shape).float() for name, shape in (layer | others).items()}
         self.tokens = torch.randperm(300)[:100].sort().values
         prefix = "layers.0." if nested else "midlayer."
-        tensors = {f"{prefix * (name in layer)}{name}.weight": each.bfloat16() for name, each in self.weights.items()}
+        tensors = {f"{prefix}{name}.weight": self.weights[name].bfloat16() for name in layer}
+        tensors |= {f"{name}.weight": self.weights[name].bfloat16() for name in others}
         tensors |= {"d2t": self.tokens - torch.arange(100), "t2d": torch.isin(torch.arange(300), self.tokens)}
         config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 6}
         config |= {"num_key_value_heads": 2, "head_dim": 16, "rope_theta": 300.0, "rms_norm_eps": 1e-4}
@@ -102,7 +104,8 @@ class Eagle:
         return self.weights[name] * x * (x.square().mean(-1, keepdim=True) + 1e-4).rsqrt()
 
     def _layer(self, embedded, features):
-        weights, normed = self.weights, self._norm("hidden_norm", features)
+        weights = self.weights
+        normed = self._norm("hidden_norm", features)
         inputs = torch.cat([self._norm("input_layernorm", embedded), normed], -1)
         q, k, v = (
             (inputs @ weights[f"self_attn.{name}_proj"].T).unflatten(1, (-1, 16)).transpose(0, 1) for name in "qkv"
@@ -119,7 +122,8 @@ class Eagle:
     @torch.no_grad()
     def logits(self, target, token_ids, count):
         """Over its own vocabulary, for each of the `count` greedy drafts after these tokens."""
-        depth, tokens = target.config.num_hidden_layers, list(token_ids)
+        depth = target.config.num_hidden_layers
+        tokens = list(token_ids)
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         parts = [
             states[tap][0] for tap in self.options.get("eagle_aux_hidden_state_layer_ids", (2, depth // 2, depth - 3))
@@ -134,7 +138,8 @@ class Eagle:
         features = (self._norm("input_norm", joined) if self.options.get("norm_before_fc") else joined) @ self.weights[
             "fc"
         ].T
-        table, results = self.weights.get("embed_tokens", target.get_input_embeddings().weight), []
+        table = self.weights.get("embed_tokens", target.get_input_embeddings().weight)
+        results = []
         for _ in range(count):
             y = self._layer(table[tokens[1:]], features)[-1:]
             results.append((self._norm("norm", y) @ self.weights["lm_head"].T)[0].numpy())
@@ -144,8 +149,9 @@ class Eagle:
 
 
 def watch_drafts(llm, forced=None):
-    """A list that gets (position, logprobs) of every draft from now on. forced(position) replaces the draft."""
-    worker, seen = engine_of(llm).executor, []
+    """Returns a list that gets (position, logprobs) of every draft from now on. forced(position) replaces the draft."""
+    worker = engine_of(llm).executor
+    seen = []
     original = worker.draft
 
     def draft(stage, batch, draws):
@@ -155,8 +161,8 @@ def watch_drafts(llm, forced=None):
             (position, sample.logprobs.top_logprobs) for position, sample in zip(positions, samples, strict=True)
         )
         return [
-            each._replace(token=forced(position)) if forced else each
-            for position, each in zip(positions, samples, strict=True)
+            sample._replace(token=forced(position)) if forced else sample
+            for position, sample in zip(positions, samples, strict=True)
         ]
 
     worker.draft = draft
@@ -164,8 +170,9 @@ def watch_drafts(llm, forced=None):
 
 
 def draft_logprobs(llm, token_ids, count):
-    """[draft][position] given the true tokens, where row i of draft k predicts token i + 2 + k."""
-    results, seen = [[] for _ in range(count)], watch_drafts(llm, lambda position: (*token_ids, *[0] * count)[position])
+    """Returns logprobs [draft][position] given the true tokens, where row i of draft k predicts token i + 2 + k."""
+    results = [[] for _ in range(count)]
+    seen = watch_drafts(llm, lambda position: (*token_ids, *[0] * count)[position])
     for length in range(1, len(token_ids)):
         forcing = SamplingParams(
             temperature=0, max_tokens=count + 2, ignore_eos=True, logit_bias={token_ids[length]: 1e4}

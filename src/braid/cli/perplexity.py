@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    """Scores the text in chunks, and prints the figures."""
     if parsed.chunk_tokens is not None:
         check.integer("--chunk-tokens", parsed.chunk_tokens, _MIN_CHUNK_TOKENS)
     if parsed.chunks is not None:

@@ -9,7 +9,8 @@ from braid.backends.native import kernels
 from braid.conformance.cases import CASES
 from braid.conformance.trial import Trial
 
-half, path = sys.argv[1], Path(sys.argv[2])
+half = sys.argv[1]
+path = Path(sys.argv[2])
 if half == "run":
     from braid.backends.native import _neon
 

@@ -120,6 +120,7 @@ def _chunks_of(response: http.client.HTTPResponse) -> Iterator[Any]:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    """Sends random prompts from concurrent clients, and prints the throughput and the latencies."""
     num_clients = check.integer("--max-concurrency", parsed.max_concurrency, 1, _MAX_CLIENTS)
     num_requests = 2 * num_clients
     if parsed.num_prompts is not None:
