@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
-from braid.config.outputs import CompletionOutput, RequestOutput
 from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver, Subscription
@@ -16,15 +15,18 @@ from braid.frontend.prompts import ChatPrompt, Prompt
 from braid.frontend.request import Request
 from braid.server.errors import ApiError
 from braid.server.metrics import Metrics
-from braid.text.call_parsers import Part
+from braid.server.reply import Delta, Reply
 from braid.text.dialect import MARKERS, THINK, THINK_END, Tools, detect
 from braid.text.grammar import ToolRule
 from braid.text.reply_parser import ReplyParser
+
+__all__ = ["Chat", "Delta", "Reply", "Service"]
 
 Result = TypeVar("Result")
 
 _NUM_PROMPT_THREADS = 4
 _MAX_QUOTED_CHARACTERS = 200  # of a client's own words in an error
+_NO_SEED = -1
 
 
 @dataclass(kw_only=True)
@@ -33,11 +35,14 @@ class Chat:
 
     messages: list[dict[str, Any]]
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of SamplingParams that were set
-    tools: Tools = ()
+    tools: Tools = ()  # a function whose "strict" is true is held to its schema
+    deferred_tools: Tools = ()  # that the reply may call, although the prompt's head does not list them
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None  # the one that is required
+    allowed_tool_names: Set[str] | None = None  # if the reply may call only some of the tools
     is_parallel: bool = True  # whether the reply may have several calls
-    template_options: Mapping[str, Any] = field(default_factory=dict)
+    priority: int = 0  # lower goes first
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # the fields of ChatOptions, and "cache_salt"
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the template
 
     @property
@@ -45,101 +50,27 @@ class Chat:
         """Whether the reply may have at most one call."""
         return not self.is_parallel or self.tool_name is not None
 
+    def listed_tools(self) -> Tools:
+        """Returns the tools as the prompt's head lists them, whichever of them the reply may call."""
+        listed = []
+        for tool in self.tools:
+            function = {key: value for key, value in tool["function"].items() if key != "strict"}
+            listed.append({**tool, "function": function})
+        return listed
+
     def callable_tools(self) -> Tools:
-        """Returns the tools that the reply may call. The prompt lists all of them nonetheless."""
+        """Returns the tools that the reply may call."""
         if self.tool_choice == "none":
             return []
-        tools = [tool for tool in self.tools if self.tool_name in (None, tool["function"]["name"])]
+        tools = [*self.tools, *self.deferred_tools]
+        names = self.allowed_tool_names if self.tool_name is None else {self.tool_name}
+        if names is not None:
+            if missing := names - {tool["function"]["name"] for tool in tools}:
+                raise BraidError(f"tool_choice needs the tool {min(missing)[:_MAX_QUOTED_CHARACTERS]!r} in tools")
+            tools = [tool for tool in tools if tool["function"]["name"] in names]
         if self.tool_choice == "required" and not tools:
-            wanted = f"the tool {self.tool_name!r}" if self.tool_name else "a tool"
-            raise BraidError(f"tool_choice needs {wanted} in tools")
+            raise BraidError("tool_choice needs a tool in tools")
         return tools
-
-
-class Delta(NamedTuple):
-    """What is new of one choice. The choices of several prompts are numbered through."""
-
-    number: int
-    parts: list[Part]
-    finish_reason: str | None  # "stop", "length" or "tool_calls"
-    output: CompletionOutput
-    result: RequestOutput
-
-
-class Reply:
-    """The answer to one HTTP request, as a stream of deltas. It counts tokens and times them as they pass."""
-
-    def __init__(
-        self,
-        subscription: Subscription,
-        metrics: Metrics,
-        began: float,
-        *,
-        parsers: Sequence[ReplyParser] = (),
-        is_single_call: bool = False,
-    ) -> None:
-        """`parsers` has one for each choice. Without them, all text is content."""
-        self._subscription = subscription
-        self._metrics = metrics
-        self._began = began  # by `time.monotonic`
-        self._parsers = parsers
-        self._is_single_call = is_single_call
-        self._num_calls = [0] * len(parsers)  # by choice
-        self._last_times: dict[int, float] = {}  # of each prompt's latest result
-        self.num_prompt_tokens = sum(len(request.prompt_token_ids) for request in subscription.requests)
-        self.num_cached_tokens = 0
-        self.num_output_tokens = 0
-        self.num_reasoning_tokens = 0
-
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        num_choices = len(self._subscription.requests[0].choices)
-        async for prompt_index, result in self._subscription:
-            self._note_result(prompt_index, result)
-            for output in result.outputs:
-                self.num_output_tokens += len(output.token_ids)
-                parts, finish_reason = self._parse(output)
-                yield Delta(
-                    number=prompt_index * num_choices + output.index,
-                    parts=parts,
-                    finish_reason=finish_reason,
-                    output=output,
-                    result=result,
-                )
-
-    def _note_result(self, prompt_index: int, result: RequestOutput) -> None:
-        """Records the latencies that a result ends, and the cached tokens that a prompt's first one reports."""
-        now = time.monotonic()
-        if prompt_index in self._last_times:
-            self._metrics.observe("inter_token_latency_seconds", now - self._last_times[prompt_index])
-        else:
-            self._metrics.observe("time_to_first_token_seconds", now - self._began)
-            self.num_cached_tokens += result.num_cached_tokens
-        self._last_times[prompt_index] = now
-        if result.finished:
-            self._metrics.observe("e2e_request_latency_seconds", now - self._began)
-
-    def _parse(self, output: CompletionOutput) -> tuple[list[Part], str | None]:
-        """Returns a choice's new text as parts, and its finish reason as the protocols name it."""
-        if not self._parsers:
-            return [Part("content", output.text)], output.finish_reason
-        parser = self._parsers[output.index]
-        if parser.is_thinking:
-            self.num_reasoning_tokens += len(output.token_ids)
-        parts = parser.feed(output.text)
-        has_stopped = output.finish_reason == "stop"
-        if output.finish_reason:
-            parts += parser.finish(has_stopped)
-
-        kept = []
-        for part in parts:
-            if part.kind == "call":
-                self._num_calls[output.index] += 1
-            is_surplus = self._is_single_call and self._num_calls[output.index] > 1
-            if not is_surplus:
-                kept.append(part)
-        if has_stopped and self._num_calls[output.index] > 0:
-            return kept, "tool_calls"
-        return kept, output.finish_reason
 
 
 class Service:
@@ -150,6 +81,7 @@ class Service:
         frontend: Frontend[BackgroundDriver],
         names: Sequence[str],
         *,
+        answers_any_name: bool = False,
         metrics_prefix: str = "braid",
         dialect_overrides: Mapping[str, Any] | None = None,
         template_defaults: Mapping[str, Any] | None = None,
@@ -157,6 +89,7 @@ class Service:
         """`dialect_overrides` replace fields of the template's dialect, and `template_defaults` are its variables."""
         text = frontend.reader.text
         self.names = names  # that the model answers to
+        self.answers_any_name = answers_any_name
         self.created = int(time.time())
         self.reader = frontend.reader
         self.tokenizer = text.tokenizer
@@ -190,7 +123,7 @@ class Service:
         """Returns the model's name for a response: the one that was asked for, which must be served, or the first."""
         if not asked:
             return self.names[0]
-        if asked not in self.names:
+        if asked not in self.names and not self.answers_any_name:
             message = f"the model {asked[:_MAX_QUOTED_CHARACTERS]!r} does not exist; served are {', '.join(self.names)}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked
@@ -202,7 +135,7 @@ class Service:
     def chat_prompt(self, chat: Chat) -> ChatPrompt:
         """Renders and encodes a conversation. It blocks, so routes call it through `offload`."""
         options = {
-            "tools": chat.tools or None,
+            "tools": chat.listed_tools() or None,
             "chat_template_kwargs": {**self._template_defaults, **chat.variables},
             **chat.template_options,
         }
@@ -225,17 +158,32 @@ class Service:
 
         prompt, request = await self.offload(prepare)
         parsers = [ReplyParser(self.dialect, prompt.start, tools) for _ in request.choices]
-        return Reply(self._submit([request]), self.metrics, began, parsers=parsers, is_single_call=chat.is_single_call)
+        return Reply(
+            self._submit([request]),
+            self.metrics,
+            began,
+            max_tokens=chat.sampling.get("max_tokens"),
+            parsers=parsers,
+            is_single_call=chat.is_single_call,
+        )
 
     async def complete(self, prompts: Callable[[], list[Prompt]], sampling: Mapping[str, Any]) -> Reply:
         """Submits plain prompts, and returns their reply. `prompts` is called on another thread."""
         began = time.monotonic()
         params = self._params(sampling)
         requests = await self.offload(lambda: [self.reader.request(prompt, params) for prompt in prompts()])
-        return Reply(self._submit(requests), self.metrics, began)
+        return Reply(
+            self._submit(requests), self.metrics, began, max_tokens=sampling.get("max_tokens", params.max_tokens)
+        )
 
     def _params(self, sampling: Mapping[str, Any]) -> SamplingParams:
-        return replace(self.reader.default_params(), **sampling)
+        """Returns the checkpoint's defaults under these fields, some of whose values mean more than in Python."""
+        fields = dict(sampling)
+        if fields.get("seed") == _NO_SEED:
+            fields["seed"] = None
+        if fields.get("max_tokens") == 0:  # the engine draws one token, which the reply drops
+            fields["max_tokens"] = 1
+        return replace(self.reader.default_params(), **fields)
 
     def _submit(self, requests: list[Request]) -> Subscription:
         """Submits requests, which are aborted when the route's task ends, however it does."""

@@ -116,6 +116,8 @@ def _chat_of(body: ChatBody) -> Chat:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     chat = body.chat(body.messages, body.cache_salt)
     chat.sampling = body.sampling() | {"logprobs": body.top_logprobs if body.logprobs else None}
+    if chat.sampling.get("max_tokens") == 0:
+        raise ApiError(400, "max_tokens must be at least 1", "max_tokens")
     chat.is_parallel = body.parallel_tool_calls
     if isinstance(body.tool_choice, Tool):
         chat.tool_choice = "required"

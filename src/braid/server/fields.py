@@ -1,0 +1,61 @@
+"""What becomes of each field of a body: it is honoured, harmless, refused by name, or unknown."""
+
+from collections.abc import Mapping, Set
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import ModelWrapValidatorHandler, model_validator
+
+from braid.server.errors import ApiError
+from braid.server.wire import Body
+
+
+class Refusal(NamedTuple):
+    """Why a field cannot be honoured, and the values with which it asks for nothing and is let through."""
+
+    reason: str
+    neutral: tuple[object, ...] = ()  # besides null
+
+
+class Screened(Body):
+    """A body, or an object in one, that accounts for every field that it is given.
+
+    The fields that it declares are honoured. `harmless` and `refused` name the other known ones, and each class adds
+    to those of its bases. The rest are ignored, and noted for the log.
+    """
+
+    harmless: ClassVar[Set[str]] = frozenset()  # fields that cannot change the result
+    refused: ClassVar[Mapping[str, Refusal]] = {}
+    known: ClassVar[Set[str]] = frozenset()  # the names of all three kinds
+    place: ClassVar[str] = ""  # what errors and the log put before a field's name, such as "messages[]."
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        harmless: set[str] = set()
+        refused: dict[str, Refusal] = {}
+        for base in reversed(cls.__mro__):
+            harmless |= vars(base).get("harmless", set())
+            refused |= vars(base).get("refused", {})
+        honoured = {field.alias or name for name, field in cls.model_fields.items()}
+        cls.harmless = harmless - honoured
+        cls.refused = {name: refusal for name, refusal in refused.items() if name not in honoured}
+        cls.known = honoured | harmless | refused.keys()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _screen(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Refuses before the fields are checked, since a refused one may stand in the place of a required one."""
+        if not isinstance(given, dict):
+            return validate(given)
+        for name, refusal in cls.refused.items():
+            value = given.get(name)
+            if value is not None and value not in refusal.neutral:
+                raise ApiError(400, f"{cls.place}{name} is not supported: {refusal.reason}", cls.place + name)
+        body = validate(given)
+        note_ignored(
+            *(cls.place + name for name, value in given.items() if name not in cls.known and value is not None)
+        )
+        return body
+
+
+def note_ignored(*names: str) -> None:
+    """Notes for the log that the request's fields or tools of these names have no effect."""
