@@ -1,56 +1,17 @@
 // The Python face of the kernels; braid/backends/native is its only user.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <chrono>
 
+#include "conversions.h"
 #include "kernels/ops.h"
-#include "kernels/sample.h"
 #include "runtime/bandwidth.h"
 #include "runtime/processor.h"
 
-namespace nb = nanobind;
 using namespace braid;
 using namespace nb::literals;
 
 namespace {
 
-template <class T, int kDimensions = 1>
-using Array = nb::ndarray<const T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
-using Ints = Array<int32_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T, class... Traits>
-std::span<const T> view(const nb::ndarray<const T, Traits...>& array) {
-  return {array.data(), array.size()};
-}
-
-using AnyArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-
-Table table_of(const std::optional<AnyArray>& array) {
-  if (!array) return {};
-  require(array->size() > 0 && array->stride(0) >= 0 && array->stride(1) >= 0, "a stored array is empty or reversed");
-  const size_t size = array->itemsize();
-  return {static_cast<const uint8_t*>(array->data()),
-          array->shape(0),
-          array->shape(1),
-          size,
-          array->stride(0) * size,
-          array->stride(1) * size};
-}
-
-void make_stored(Stored* self, Packing packing, AnyArray blocks, std::optional<AnyArray> scales,
-                 std::optional<AnyArray> zeros) {
-  const auto owner =
-      std::make_shared<std::array<std::optional<AnyArray>, 3>>(std::array{std::optional(blocks), scales, zeros});
-  new (self) Stored{packing, table_of(blocks), table_of(scales), table_of(zeros), owner};
-}
 
 Activation activation_named(const std::string& name) {
   if (name == "silu") return Activation::kSilu;
@@ -80,13 +41,14 @@ MatrixPtr make_matrix(std::shared_ptr<Format> format, int rows, int columns, std
   return std::make_shared<Matrix>(std::move(format), rows, columns, std::move(order));
 }
 
-// Each format's name, and whether it has a codebook.
+// Returns each format's name, and whether it has a codebook.
 nb::dict list_formats() {
   nb::dict formats;
   for (const FormatKernels& format : all_formats()) formats[format.name] = format.codebook_size > 0;
   return formats;
 }
 
+// A recorded pass.
 struct Program {
   std::vector<Op> ops;
   std::vector<Tally> tallies{};  // one for each op, while it is profiled
@@ -98,59 +60,22 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// The arrays of a braid.core.batch.Batch, by the names of its fields. They stay alive as long as this does.
-class BatchArrays {
- public:
-  explicit BatchArrays(nb::handle fields) : fields_(fields) {
-    batch.token_ids = ints("token_ids");
-    batch.positions = ints("positions");
-    batch.rope_positions = ints("rope_positions");
-    if (batch.rope_positions.empty()) batch.rope_positions = batch.positions;
-    batch.row_starts = ints("row_starts");
-    batch.logit_rows = ints("logit_rows");
-    batch.embedded_rows = ints("embedded_rows");
-    batch.pages = ints("pages");
-    batch.page_starts = ints("page_starts");
-    batch.window_pages = ints("window_pages");
-    batch.source_slots = ints("source_slots");
-    batch.row_slots = ints("row_slots");
-    batch.num_replayed = ints("num_replayed");
-    batch.num_drafts = ints("num_drafts");
-    batch.hidden_sources = ints("hidden_sources");
-    batch.hidden_targets = ints("hidden_targets");
-    batch.head_strips = ints("head_strips");
-    for (const auto [name, values] : nb::dict(fields.attr("inputs"))) {
-      const Array<float, 2>& array = floats_.emplace_back(nb::cast<Array<float, 2>>(values));
-      require(array.shape(0) <= 1 << 20 && array.shape(1) <= 1 << 24, "an input is too large");
-      batch.inputs.push_back({nb::cast<std::string>(name), array.data(), int(array.shape(0)), int(array.shape(1))});
-    }
-  }
-
-  Batch batch;
-
- private:
-  Batch::Ints ints(const char* name) {
-    const nb::object array = fields_.attr(name);
-    if (nb::len(array) == 0) return {};  // most fields are, and importing an array takes longer than asking
-    return view(ints_.emplace_back(nb::cast<Ints>(array)));
-  }
-
-  nb::handle fields_;
-  std::vector<Ints> ints_;
-  std::vector<Array<float, 2>> floats_;
-};
-
+// Runs a program's ops on a batch, without the GIL.
 void replay(Program& program, Workspace& work, nb::handle fields, bool is_main_thread) {
   using Clock = std::chrono::steady_clock;
   const BatchArrays arrays(fields);
   const nb::gil_scoped_release released;
-  const Batch& batch = arrays.batch;
+  const Batch& batch = arrays.batch();
   batch.check();
   const bool is_profiled = !program.tallies.empty();
   auto checked = Clock::now();
   for (size_t index = 0; index < program.ops.size(); ++index) {
+    // Outside a profile, only every eighth op reads the clock.
     const auto start = is_profiled || index % 8 == 0 ? Clock::now() : checked;
-    if (is_main_thread && start - checked > std::chrono::milliseconds(100)) check_signals(), checked = start;
+    if (is_main_thread && start - checked > std::chrono::milliseconds(100)) {
+      check_signals();
+      checked = start;
+    }
     if (is_profiled) work.tally = program.tallies[index];
     program.ops[index].run(work, batch);
     if (!is_profiled) continue;
@@ -159,7 +84,7 @@ void replay(Program& program, Workspace& work, nb::handle fields, bool is_main_t
   }
 }
 
-// Gives each op's seconds, bytes and operations since the last call, and counts anew from here.
+// Returns each op's seconds, bytes and operations since the last call, and counts anew from here.
 std::vector<std::array<double, 3>> take_profile(Program& program) {
   std::vector<std::array<double, 3>> figures;
   for (const Tally& tally : program.tallies) figures.push_back({tally.seconds, tally.bytes, tally.operations});
@@ -167,48 +92,15 @@ std::vector<std::array<double, 3>> take_profile(Program& program) {
   return figures;
 }
 
-void write_tensor(Tensor& tensor, const Array<float, 2>& values) {
-  require(values.shape(1) == size_t(tensor.width()) && values.shape(0) <= 1 << 20, "the array does not fit the tensor");
-  tensor.resize(int(values.shape(0)));
-  for (int row = 0; row < tensor.rows(); ++row) std::copy_n(&values(row, 0), tensor.width(), tensor.row(row));
-}
-
-auto read_tensor(const Tensor& tensor) {
-  return nb::ndarray<nb::numpy, float>(tensor.row(0), {size_t(tensor.rows()), size_t(tensor.width())}, nb::handle(),
-                                       {int64_t(tensor.stride()), 1})
-      .cast(nb::rv_policy::copy);
-}
-
-template <class T>
-nb::bytes as_bytes(const std::vector<T>& values) {
-  return nb::bytes(values.data(), values.size() * sizeof(T));
-}
-
-// Takes braid.core.draw.Draw tuples. Gives (token, logprob, rank, int32 bytes, float32 bytes) for each.
+// Samples a token from each row of logits, without the GIL.
 nb::list sample_rows(Workspace& work, const Tensor& logits, const nb::list& tuples) {
-  std::vector<Draw> draws(tuples.size());
-  for (size_t row = 0; row < draws.size(); ++row) {
-    const nb::object tuple = tuples[row];
-    const auto unpack = [&]<class... Fields>(Fields&... fields) {
-      int index = 0;
-      ((fields = nb::cast<Fields>(tuple[index++])), ...);
-    };
-    Draw& draw = draws[row];
-    unpack(draw.temperature, draw.top_p, draw.min_p, draw.top_k, draw.key, draw.biases, draw.repetition_penalty,
-           draw.repeated, draw.penalties, draw.given_token, draw.num_logprobs);
-    const auto allowed = nb::cast<nb::bytes>(tuple[11]);
-    draw.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
-  }
+  const std::vector<Draw> draws = draws_from_python(tuples);
   std::vector<Sample> samples;
   {
-    nb::gil_scoped_release released;
+    const nb::gil_scoped_release released;
     samples = sample(work, logits, draws);
   }
-  nb::list results;
-  for (const Sample& each : samples)
-    results.append(
-        nb::make_tuple(each.token, each.logprob, each.rank, as_bytes(each.top_tokens), as_bytes(each.top_logprobs)));
-  return results;
+  return samples_to_python(samples);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ struct Block {
   BRAID_INLINE const uint8_t* field(size_t offset) const { return bytes + offset * kLanes; }
   BRAID_INLINE U32 word(size_t offset) const { return load<U32>(field(offset)); }
   BRAID_INLINE U32 byte(int offset) const { return load_u8(field(offset)); }
-  // Item `index` of an array of kWidth-bit numbers that starts with the word at `offset`.
+  // Returns item `index` of an array of kWidth-bit numbers that starts with the word at `offset`.
   template <int kWidth>
   BRAID_INLINE U32 item(size_t offset, size_t index) const {
     return word(offset + index * kWidth / 32 * 4) >> int(index * kWidth % 32) & ((1u << kWidth) - 1);
@@ -48,6 +48,7 @@ struct Scales {
   F32 scales[2], offsets[2];
 };
 
+// The constants that a format has unless it sets them itself.
 struct Defaults {
   static constexpr bool kScaled = false;  // its scales are stored apart from its blocks: see formats/layout.h
   static constexpr int kCodebookSize = 0;
@@ -68,13 +69,14 @@ concept IntegerFormat = std::is_base_of_v<Integers, Format>;
 // Moves kWidth bits of every byte from position `from` to position `to`, and clears the others.
 template <int kWidth>
 BRAID_INLINE U32 byte_bits(U32 bytes, int from, int to = 0) {
-  return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << kWidth) - 1) << to) * 0x01010101u;
+  const U32 moved = from >= to ? bytes >> (from - to) : bytes << (to - from);
+  return moved & (((1u << kWidth) - 1) << to) * 0x01010101u;
 }
 
 // Moves bit j of a nibble to position `to` of byte j.
 BRAID_INLINE U32 spread_bits(U32 nibble, int to) { return nibble * (0x00204081 << to) & 0x01010101 << to; }
 
-// 2^(exponent + shift), for a shift of -127 or -128, where the smallest results are subnormal.
+// Returns 2^(exponent + shift), for a shift of -127 or -128, where the smallest results are subnormal.
 BRAID_INLINE F32 power_of_two(U32 exponent, int shift) {
   const I32 biased = I32(exponent) + (shift + 127);
   return F32(biased > 0 ? biased << 23 : (biased + 2) << 21);

@@ -42,17 +42,19 @@ struct Eighths : Integers {
   static constexpr int kWeights = 256;
   static constexpr int field_size(int offset) { return offset == 0 ? 2 : 4; }
 
-  // From the levels and signs of eighth number step / 2.
+  // Returns a step's codes, from the levels and signs of eighth number step / 2.
   static BRAID_INLINE U32 step_codes(int step, U32 levels, U32 signs) {
     return lookup(Self::kCodes, byte_bits<3>(levels, step % 2 * 4) | spread_bits(signs >> step % 2 * 4 & 15, 3));
   }
 
-  // Seven stored sign bits, and an eighth that makes their number even.
+  // Returns the seven stored sign bits, and an eighth that makes their number even.
   static BRAID_INLINE U32 with_parity(U32 bits) {
     bits &= 0x7f;
-    return bits | (0x6996 << 7 >> ((bits ^ bits >> 4) & 15) & 0x80);
+    constexpr int kParities = 0x6996;  // bit n is the parity of the nibble n
+    return bits | (kParities << 7 >> ((bits ^ bits >> 4) & 15) & 0x80);
   }
 
+  // Returns a group's scale, which is an odd multiple of `unit`.
   static BRAID_INLINE F32 odd_scale(F32 unit, U32 stored) { return unit * to_float(2 * stored + 1); }
 };
 
@@ -73,8 +75,8 @@ struct IQ1_S : OneBit<IQ1_S, 16> {
     return {{odd_scale(block.half(0) / 8, block.item<16>(34, index) >> 12 & 7)}};
   }
   static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
-    const U32 extra = block.item<16>(34, index),
-              entry = block.item<8>(2 + 4 * index, step / 2) | (extra >> step / 2 * 3 & 7) << 8;
+    const U32 extra = block.item<16>(34, index);
+    const U32 entry = block.item<8>(2 + 4 * index, step / 2) | (extra >> step / 2 * 3 & 7) << 8;
     return step_codes(step, gather(block.codebook, entry), -(extra >> 15));
   }
 };
@@ -92,17 +94,19 @@ struct IQ1_M : OneBit<IQ1_M, 32> {
     return {{odd_scale(unit, both & 7), odd_scale(unit, both >> 3 & 7)}};
   }
   static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
-    const U32 extra = block.item<16>(32, index) >> step / 2 * 4,
-              entry = block.item<8>(4 * index, step / 2) | (extra & 7) << 8;
+    const U32 extra = block.item<16>(32, index) >> step / 2 * 4;
+    const U32 entry = block.item<8>(4 * index, step / 2) | (extra & 7) << 8;
     return step_codes(step, gather(block.codebook, entry), -(extra >> 3 & 1));
   }
 };
 
+// The IQ2 formats have three levels, whose codes count eighths of the scale.
 template <class Self>
 struct TwoBits : Eighths<Self> {
   static constexpr int kBits = 8;
   static constexpr int8_t kCodes[16] = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
 
+  // Returns the scales of a group's two halves, from the nibbles at `offset`.
   static BRAID_INLINE Scales half_scales(Block block, int offset, int index) {
     const F32 unit = block.half(0) / 8;
     return {{Self::odd_scale(unit, block.item<4>(offset, 2 * index)),

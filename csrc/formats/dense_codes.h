@@ -11,25 +11,31 @@ namespace braid::formats {
 
 template <int kWidth>
 struct DenseCodes {
-  static constexpr int kBytes = 4 * kWidth, kSpare = 8 - kWidth;
+  static constexpr int kBytes = 4 * kWidth;
+  static constexpr int kSpare = 8 - kWidth;  // the bits of a byte above its own code
   static constexpr uint32_t kMask = ((1u << kWidth) - 1) * 0x01010101u;
 
   // Calls visit(word, shift) for each word that has bits of this step.
   template <class Visit>
   static BRAID_INLINE void for_parts(int step, Visit visit) {
-    if (step < kWidth) return visit(step, 0);
+    if (step < kWidth) {
+      visit(step, 0);
+      return;
+    }
     const int first = (step - kWidth) * kWidth;  // among the spare bits
     BRAID_UNROLL
     for (int word = 0; word < kWidth; ++word)
       if (first < (word + 1) * kSpare && word * kSpare < first + kWidth) visit(word, kWidth + first - word * kSpare);
   }
 
+  // Returns one step of the group whose words start at `offset`.
   static BRAID_INLINE U32 read(Block block, size_t offset, int step) {
     U32 codes{};
     for_parts(step, [&](int word, int shift) BRAID_LAMBDA { codes ^= block.word(offset + 4 * word) >> shift; });
     return codes & kMask;
   }
 
+  // Packs the kSteps steps of a group. Each later step stores its difference from what `read` would give without it.
   static BRAID_INLINE void write(const U32* codes, uint8_t* to) {
     U32 words[kWidth];
     std::copy_n(codes, kWidth, words);
@@ -42,12 +48,13 @@ struct DenseCodes {
   }
 };
 
-// For the formats that matter most. Their blocks become | header | DenseCodes of each group |, and are read in order.
-// File::kHeader is the header's offset in the file, and File::scales counts from there.
+// A file's format with its codes repacked, for those that matter most. A block becomes | header | DenseCodes of each
+// group |, and is read in order. File::kHeader is the header's offset in the file, and File::scales counts from there.
 template <class File>
 struct Repacked : File {
   using Codes = DenseCodes<File::kBits>;
-  static constexpr int kGroups = File::kWeights / kGroup, kHeaderBytes = File::kBytes - kGroups * Codes::kBytes;
+  static constexpr int kGroups = File::kWeights / kGroup;
+  static constexpr int kHeaderBytes = File::kBytes - kGroups * Codes::kBytes;
   static constexpr bool kCommon = true;
 
   static BRAID_INLINE void prepare(uint8_t* fields) {

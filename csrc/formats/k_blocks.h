@@ -7,7 +7,7 @@
 
 namespace braid::formats {
 
-// Weights 4 * step to 4 * step + 3 of a group, from 64 bytes whose every run of 32 holds four groups' bit pairs.
+// Returns one step of a group, from 64 bytes whose every 32 hold the bit pairs of four groups.
 BRAID_INLINE U32 bit_pairs(Block block, int offset, size_t index, int step, int to = 0) {
   return byte_bits<2>(block.word(offset + index / 4 * 32 + 4 * step), index % 4 * 2, to);
 }
@@ -21,7 +21,8 @@ struct Q2_K : Integers {
 
   static BRAID_INLINE Scales scales(Block block, int index) {
     const auto nibble = [&](int which) BRAID_LAMBDA { return to_float(block.item<4>(0, 4 * index + which)); };
-    const F32 d = block.half(80), dmin = block.half(82);
+    const F32 d = block.half(80);
+    const F32 dmin = block.half(82);
     return {{d * nibble(0), d * nibble(2)}, {dmin * nibble(1), dmin * nibble(3)}};
   }
   static BRAID_INLINE U32 codes(Block block, size_t index, int step) { return bit_pairs(block, 16, index, step); }
@@ -63,7 +64,7 @@ struct ScaleAndMinimum : Integers {
     return {{block.half(0) * six_bits(0)}, {block.half(2) * six_bits(1)}};
   }
 
-  // Each run of 32 bytes at `offset` holds two groups, the even one in its low nibbles.
+  // Returns one step of a group. Every 32 bytes from `offset` on hold two groups, the even one in its low nibbles.
   static BRAID_INLINE U32 nibbles(Block block, int offset, int index, int step) {
     return byte_bits<4>(block.word(offset + index / 2 * 32 + 4 * step), index % 2 * 4);
   }
@@ -102,7 +103,8 @@ struct Q6_K : Integers {
   }
 
   static BRAID_INLINE U32 codes(Block block, int index, int step) {
-    const int half = index / 4, within = index % 4;
+    const int half = index / 4;
+    const int within = index % 4;
     return byte_bits<4>(block.word(64 * half + within % 2 * 32 + 4 * step), within / 2 * 4) |
            bit_pairs(block, 128, index, step, 4);
   }
@@ -110,22 +112,30 @@ struct Q6_K : Integers {
 
 // | 52 bytes of base-3 digits | d |
 //
-// A byte is a fraction of 256 with five digits. Runs of 32, 16 and 4 bytes give all their first digits, then all their
-// second ones, and so on.
+// A byte is a fraction of 256 with five digits. Sections of 32, 16 and 4 bytes give all their first digits, then all
+// their second ones, and so on.
 struct TQ1_0 : Integers {
   static constexpr auto kName = "TQ1_0";
   static constexpr int kWeights = 256, kBytes = 54, kZero = 1;
   static constexpr int field_size(int offset) { return offset < 52 ? 4 : 2; }
 
+  // Where a step's four digits are: the offset of their word, and the power of 3 that moves them to the front.
   struct Digit {
     uint32_t offset, power;
   };
   static constexpr auto kDigits = [] {
     std::array<Digit, kWeights / 4> digits{};
     size_t at = 0;
-    for (const auto& [run, length, count] : {std::array{0u, 32u, 5u}, {32u, 16u, 5u}, {48u, 4u, 4u}})
-      for (uint32_t digit = 0, power = 1; digit < count; ++digit, power *= 3)
-        for (uint32_t byte = 0; byte < length; byte += 4) digits[at++] = {run + byte, power};
+    for (const auto& [start, num_bytes, num_digits] : {std::array{0u, 32u, 5u}, {32u, 16u, 5u}, {48u, 4u, 4u}}) {
+      uint32_t power = 1;
+      for (uint32_t digit = 0; digit < num_digits; ++digit) {
+        for (uint32_t byte = 0; byte < num_bytes; byte += 4) {
+          digits[at] = {start + byte, power};
+          ++at;
+        }
+        power *= 3;
+      }
+    }
     return digits;
   }();
 
@@ -133,8 +143,10 @@ struct TQ1_0 : Integers {
   static BRAID_INLINE U32 codes(Block block, size_t index, int step) {
     const Digit& digit = kDigits[index * kSteps + step];
     const U32 bytes = block.word(digit.offset);
-    const auto digits = [&](U32 pair) BRAID_LAMBDA {  // of bytes 0 and 2, into bytes 1 and 3
-      return U32(U16(U32(U16(pair & 0x00ff00ff) * uint16_t(digit.power)) & 0x00ff00ff) * 3) & 0x03000300;
+    // Returns the digits of bytes 0 and 2, in bytes 1 and 3. Three times a fraction carries its first digit over.
+    const auto digits = [&](U32 word) BRAID_LAMBDA {
+      const U32 fractions = U32(U16(word & 0x00ff00ff) * uint16_t(digit.power)) & 0x00ff00ff;
+      return U32(U16(fractions) * 3) & 0x03000300;
     };
     return digits(bytes) >> 8 | digits(bytes >> 8);
   }

@@ -15,17 +15,21 @@
 
 namespace braid {
 
-inline constexpr int kBand = std::min(4, 32 / kLanes), kBandRows = kBand * kLanes;
+inline constexpr int kBand = std::min(4, 32 / kLanes);
+inline constexpr int kBandRows = kBand * kLanes;
 
 enum class ScaleType { kNone, kF32, kF16, kBF16, kE8M0 };
 
+// The sizes of one matrix's rows.
 struct Layout {
-  int columns, run_weights;
+  int columns;
+  int run_weights;  // the weights of a row under one header; all of them if there are no headers
   ScaleType scale_type;
-  int scale_bytes, header_bytes;
-  size_t row_bytes;
+  int scale_bytes;   // of one scale in a header
+  int header_bytes;  // of one row's scale and zero
+  size_t row_bytes;  // of a row's blocks and headers
   const uint32_t* codebook;
-  size_t ahead = prefetch_bytes(kBand);  // of a product, at which each stream is asked for
+  size_t ahead = prefetch_bytes(kBand);  // the bytes by which a product prefetches each stream
 
   size_t panel_bytes() const { return row_bytes * kLanes; }
 };
@@ -52,16 +56,23 @@ struct Blocks {
     return {band[panel], codebook, Format::kScaled ? scales[panel] : F32{}, kHasZeros<Format> ? zeros[panel] : F32{}};
   }
 
-  // Passes the headers, to the first block of their run.
+  // Reads the headers' scales and zeros, and moves on to the first block of their run.
   BRAID_INLINE void open_run(const Layout& layout) {
     if constexpr (Format::kScaled) {
       BRAID_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const uint8_t* header = band[panel];
-        scales[panel] = layout.scale_type == ScaleType::kF16    ? load_half(header)
-                        : layout.scale_type == ScaleType::kBF16 ? F32(load_u16(header) << 16)
-                        : layout.scale_type == ScaleType::kF32  ? load(header)
-                                                                : power_of_two(load_u8(header), -127);
+        F32 scale;
+        if (layout.scale_type == ScaleType::kF16) {
+          scale = load_half(header);
+        } else if (layout.scale_type == ScaleType::kBF16) {
+          scale = F32(load_u16(header) << 16);
+        } else if (layout.scale_type == ScaleType::kF32) {
+          scale = load(header);
+        } else {
+          scale = power_of_two(load_u8(header), -127);
+        }
+        scales[panel] = scale;
         if constexpr (kHasZeros<Format>) zeros[panel] = to_float(load_u8(header + layout.scale_bytes * kLanes));
       }
       band.first += layout.header_bytes * kLanes;
@@ -74,7 +85,8 @@ struct Blocks {
 template <class Format, int kPanels, class Visit>
 BRAID_INLINE void for_blocks(const Layout layout, Band band, int most, Visit visit) {
   Blocks<Format, kPanels> blocks;
-  blocks.band = band, blocks.codebook = layout.codebook;
+  blocks.band = band;
+  blocks.codebook = layout.codebook;
   for (int column = 0; column < layout.columns;) {
     blocks.open_run(layout);
     const int end = Format::kScaled ? std::min(column + layout.run_weights, layout.columns) : layout.columns;

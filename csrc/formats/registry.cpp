@@ -14,7 +14,8 @@ std::span<const FormatKernels> all_formats() {
                                    Repacked<Q4_K>, Repacked<Q5_K>, Repacked<Q6_K>,                        //
                                    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS,  //
                                    Int<2>, Int<3>, Int<4>, Int<8>, FP4, FP8>;
-  return all.subspan(is_amd() ? 0 : 1);
+  if (is_amd()) return all;
+  return all.subspan(1);  // without FP8OnAmd
 }
 
 }  // namespace braid

@@ -11,13 +11,16 @@ namespace braid::formats {
 template <int kWidth>
 struct BitStream : Integers {
   static constexpr int kWeights = 32, kBytes = 4 * kWidth;
-  static constexpr bool kScaled = true, kCommon = kWidth >= 4;
+  static constexpr bool kScaled = true;
+  static constexpr bool kCommon = kWidth >= 4;
   static constexpr int field_size(int) { return 4; }
 
+  // Repacks the bit stream as DenseCodes.
   static BRAID_INLINE void prepare(uint8_t* fields) {
     U32 codes[kSteps] = {};
     _Pragma("GCC unroll 32") for (int at = 0; at < 32; ++at) {
-      const int word = at * kWidth / 32, shift = at * kWidth % 32;
+      const int word = at * kWidth / 32;
+      const int shift = at * kWidth % 32;
       U32 code = Block{fields}.word(4 * word) >> shift;
       if (shift + kWidth > 32) code |= Block{fields}.word(4 * word + 4) << (32 - shift);
       codes[at / 4] |= (code & ((1u << kWidth) - 1)) << at % 4 * 8;
@@ -28,7 +31,7 @@ struct BitStream : Integers {
   static BRAID_INLINE U32 stored(Block block, int step) { return DenseCodes<kWidth>::read(block, 0, step); }
 };
 
-// scale * (code - zero)
+// Unsigned integers of kWidth bits: weight = scale * (code - zero).
 template <int kWidth>
 struct Int : BitStream<kWidth> {
   static constexpr char kName[] = {'I', 'N', 'T', '0' + kWidth, 0};
@@ -44,6 +47,7 @@ struct Int : BitStream<kWidth> {
   }
 };
 
+// MXFP4's 4-bit floats. Its table holds them doubled, so the scale is halved.
 struct FP4 : BitStream<4> {
   static constexpr auto kName = "FP4";
   static constexpr int kBits = MXFP4::kBits, kZero = MXFP4::kZero;
@@ -52,6 +56,7 @@ struct FP4 : BitStream<4> {
   static BRAID_INLINE U32 codes(Block block, size_t, int step) { return lookup(MXFP4::kCodes, stored(block, step)); }
 };
 
+// E4M3 floats. The factor undoes load_e4m3's division by 256.
 struct FP8 : Floats<1> {
   static constexpr auto kName = "FP8";
   static constexpr bool kScaled = true;

@@ -5,7 +5,7 @@
 
 namespace braid::formats {
 
-// Weights 4 * step to 4 * step + 3 of the 16 bytes at `offset`, whose byte j holds weights j and j + 16.
+// Returns weights 4 * step to 4 * step + 3 of the 16 bytes at `offset`, whose byte j holds weights j and j + 16.
 BRAID_INLINE U32 nibbles(Block block, size_t offset, int step) {
   return byte_bits<4>(block.word(offset + step % 4 * 4), step / 4 * 4);
 }
@@ -13,8 +13,10 @@ BRAID_INLINE U32 nibbles(Block block, size_t offset, int step) {
 // | d | m, if kMinimum | 32 fifth bits, if kWidth is 5 | 16 nibble bytes |
 template <int kWidth, bool kMinimum>
 struct NibbleBlock : Integers {
-  static constexpr int kWeights = 32, kBits = kWidth, kZero = kMinimum ? 0 : 1 << (kWidth - 1);
-  static constexpr int kHeader = 0, kFifthBits = kMinimum ? 4 : 2, kBytes = kFifthBits + 4 * kWidth;
+  static constexpr int kWeights = 32, kBits = kWidth, kHeader = 0;
+  static constexpr int kZero = kMinimum ? 0 : 1 << (kWidth - 1);
+  static constexpr int kFifthBits = kMinimum ? 4 : 2;  // their offset, which is past d and m
+  static constexpr int kBytes = kFifthBits + 4 * kWidth;
   static constexpr bool kHasOffset = kMinimum;
   static constexpr int field_size(int offset) { return offset < kFifthBits ? 2 : 4; }
 

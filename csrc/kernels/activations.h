@@ -5,6 +5,7 @@
 
 namespace braid {
 
+// One group of a token's activations: value = scale * code.
 struct InputGroup {
   int8_t codes[kGroup];
   float scale;
@@ -13,21 +14,30 @@ struct InputGroup {
   // which keeps the sums of 5- and 6-bit codes within 16 bits.
   uint32_t less_16, less_32[2];
 
-  // What the sums of one of the group's kParts parts start from.
+  // Returns what the sums of one of the group's kParts parts start from, for weight codes of kBits bits.
   template <int kBits, int kParts>
   BRAID_INLINE U32 start(int part) const {
-    if constexpr (kBits == 8 && kSignedExcess > 0)
-      return kParts == 1 ? splat_word(&less_16) * (kSignedExcess / 16)
-                         : splat_word(&less_32[part]) * (kSignedExcess / 32);
-    return kBits == 5 ? splat_word(&less_16) : kBits == 6 ? splat_word(&less_32[part]) : U32{};
+    if constexpr (kBits == 8 && kSignedExcess > 0) {
+      // These cancel what dot_signed adds to each code.
+      if constexpr (kParts == 1) return splat_word(&less_16) * (kSignedExcess / 16);
+      return splat_word(&less_32[part]) * (kSignedExcess / 32);
+    } else if constexpr (kBits == 5) {
+      return splat_word(&less_16);
+    } else if constexpr (kBits == 6) {
+      return splat_word(&less_32[part]);
+    } else {
+      return U32{};
+    }
   }
 };
 
+// Rounds kGroup values to codes from -127 to 127, and works out the sums of them that products need.
 BRAID_INLINE void quantize_group(const float* values, InputGroup& group) {
   F32 largest{};
   for (int at = 0; at < kGroup; at += kLanes) largest = max(abs(load(values + at)), largest);
-  const float peak = reduce_max(largest), inverse = peak > 1e-30f ? 127 / peak : 0;
-  int pairs[2][2];  // the sums of each half's codes that come first and second in a lane of dot_small
+  const float absmax = reduce_max(largest);
+  const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
+  int code_sums[2][2];  // the sums of each half's codes that come first and second in a lane of dot_small
   for (int half = 0; half < 2; ++half) {
     I32 sums{};
     for (int at = 16 * half; at < 16 * half + 16; at += kLanes) {
@@ -35,14 +45,17 @@ BRAID_INLINE void quantize_group(const float* values, InputGroup& group) {
       store_i8(group.codes + at, codes);
       sums += codes;
     }
+    // One reduction gives both sums: codes 0 and 1 of every four in its low 16 bits, and codes 2 and 3 in the high.
     const uint32_t both = reduce_sum(lane_numbers() & 2 ? U32(sums) << 16 : U32(sums));
-    pairs[half][0] = int16_t(both), pairs[half][1] = int16_t((both - pairs[half][0]) >> 16);
+    code_sums[half][0] = int16_t(both);
+    code_sums[half][1] = int16_t((both - code_sums[half][0]) >> 16);
   }
-  group.scale = peak / 127;
-  group.negated_sums[0] = -group.scale * float(pairs[0][0] + pairs[0][1] + pairs[1][0] + pairs[1][1]);
-  group.negated_sums[1] = -group.scale * float(pairs[1][0] + pairs[1][1]);
-  group.less_16 = small_sum(-16 * (pairs[0][0] + pairs[1][0]), -16 * (pairs[0][1] + pairs[1][1]));
-  for (int half = 0; half < 2; ++half) group.less_32[half] = small_sum(-32 * pairs[half][0], -32 * pairs[half][1]);
+  group.scale = absmax / 127;
+  group.negated_sums[0] = -group.scale * float(code_sums[0][0] + code_sums[0][1] + code_sums[1][0] + code_sums[1][1]);
+  group.negated_sums[1] = -group.scale * float(code_sums[1][0] + code_sums[1][1]);
+  group.less_16 = small_sum(-16 * (code_sums[0][0] + code_sums[1][0]), -16 * (code_sums[0][1] + code_sums[1][1]));
+  for (int half = 0; half < 2; ++half)
+    group.less_32[half] = small_sum(-32 * code_sums[half][0], -32 * code_sums[half][1]);
 }
 
 }  // namespace braid

@@ -7,10 +7,12 @@
 namespace braid {
 namespace {
 
+// Writes activation(gate) * up for one token's strip.
 void gate_strip(Activation activation, const float* gate, const float* up, float* out) {
   for (int at = 0; at < kStrip; at += kLanes) store(out + at, activate(activation, load(gate + at)) * load(up + at));
 }
 
+// Gated MLPs of one width that run together: one job for all their gate and up layers, and one for their down layers.
 class MlpSet {
  public:
   MlpSet(std::vector<Mlp> mlps, int width) : mlps_(std::move(mlps)), width_(width) {
@@ -20,77 +22,103 @@ class MlpSet {
                   down.matrix->columns() == inner && down.matrix->rows() == width,
               "an MLP's shapes do not fit together");
       inner_stride_ = std::max(inner_stride_, round_up(inner, kStrip));
-      quantized_input_ |= gate.matrix->is_quantized() || up.matrix->is_quantized();
-      (takes_groups(down) ? quantized_inner_ : float_inner_) = true;
-      for (const Linear* layer : {&gate, &up, &down}) reorders_ |= !layer->matrix->order().empty();
+      if (gate.matrix->is_quantized() || up.matrix->is_quantized()) quantized_input_ = true;
+      if (takes_groups(down)) {
+        quantized_inner_ = true;
+      } else {
+        float_inner_ = true;
+      }
+      for (const Linear* layer : {&gate, &up, &down})
+        if (!layer->matrix->order().empty()) reorders_ = true;
     }
   }
 
   int size() const { return int(mlps_.size()); }
 
+  // Returns a tensor's rows in the forms that the gate and up layers take.
   Inputs prepare(Workspace& work, const Tensor& x) const {
-    return Inputs::of(work, work.scratch[0], x, quantized_input_);
+    return Inputs::of(work, work.scratch.primary, x, quantized_input_);
   }
 
-  // MLP m takes rows starts[m] to starts[m + 1] of `inputs` and writes the same rows of `out`.
+  // Runs the MLPs. Number m takes rows starts[m] to starts[m + 1] of `inputs` and writes the same rows of `out`.
   void apply(Workspace& work, const Inputs& inputs, std::span<const int> starts, float* out, size_t stride) const {
-    const size_t rows = starts.back(), groups_per_row = inner_stride_ / kGroup;
-    float* floats = float_inner_ ? work.scratch[1].reserve<float>(rows * inner_stride_) : nullptr;
-    InputGroup* groups = quantized_inner_ ? work.scratch[2].reserve<InputGroup>(rows * groups_per_row) : nullptr;
+    const size_t rows = starts.back();
+    const size_t groups_per_row = inner_stride_ / kGroup;
+    // The inner activations, in the form that each MLP's down layer takes.
+    float* floats = nullptr;       // [rows][inner_stride_]
+    InputGroup* groups = nullptr;  // [rows][groups_per_row]
+    if (float_inner_) floats = work.scratch.secondary.reserve<float>(rows * inner_stride_);
+    if (quantized_inner_) groups = work.scratch.inner_groups.reserve<InputGroup>(rows * groups_per_row);
+
     Products widening, narrowing;
     for (int id = 0; id < size(); ++id) {
-      if (starts[id] == starts[id + 1]) continue;
-      widening.add(id, *mlps_[id].gate.matrix, starts[id], starts[id + 1] - starts[id]);
-      widening.note(*mlps_[id].up.matrix, starts[id + 1] - starts[id]);
-      narrowing.add(id, *mlps_[id].down.matrix, starts[id], starts[id + 1] - starts[id]);
-      for (const Linear* layer : {&mlps_[id].gate, &mlps_[id].up, &mlps_[id].down}) layer->matrix->will_need();
+      const int count = starts[id + 1] - starts[id];
+      if (count == 0) continue;
+      const Mlp& mlp = mlps_[id];
+      widening.add(id, *mlp.gate.matrix, starts[id], count);
+      widening.note(*mlp.up.matrix, count);  // it shares the gate's tasks
+      narrowing.add(id, *mlp.down.matrix, starts[id], count);
+      for (const Linear* layer : {&mlp.gate, &mlp.up, &mlp.down}) layer->matrix->will_need();
     }
-    const auto suited = [&](const Inputs& given, Linear Mlp::* layer, int width, Scratch& scratch) {
+
+    // Returns the rows with their columns in the order that this layer of each row's MLP takes.
+    const auto in_order_of = [&](Linear Mlp::* layer, const Inputs& given, int width, Scratch& scratch) {
       if (!reorders_) return given;
       return given.reordered(work, scratch, width, [&](int row) -> const Matrix& {
-        return *(mlps_[std::ranges::upper_bound(starts, row) - starts.begin() - 1].*layer).matrix;
+        const Mlp& mlp = mlps_[std::ranges::upper_bound(starts, row) - starts.begin() - 1];
+        return *(mlp.*layer).matrix;
       });
     };
-    const Inputs for_gate = suited(inputs, &Mlp::gate, width_, work.scratch[4]),
-                 for_up = suited(inputs, &Mlp::up, width_, work.scratch[5]);
+    const Inputs for_gate = in_order_of(&Mlp::gate, inputs, width_, work.scratch.reordered);
+    const Inputs for_up = in_order_of(&Mlp::up, inputs, width_, work.scratch.reordered_for_up);
 
     widening.run(work, [&](int id, int strip, int first, int count) {
       const Mlp& mlp = mlps_[id];
       alignas(64) float gate[kMaxTokens][kStrip], up[kMaxTokens][kStrip];
-      if (strip == mlp.gate.matrix->num_strips() - 1)  // leaves no undefined numbers past the last row
-        std::fill_n(gate[0], count * kStrip, 0.0f), std::fill_n(up[0], count * kStrip, 0.0f);
+      if (strip == mlp.gate.matrix->num_strips() - 1) {  // leaves no undefined numbers past the last row
+        std::fill_n(gate[0], count * kStrip, 0.0f);
+        std::fill_n(up[0], count * kStrip, 0.0f);
+      }
       mlp.gate.multiply(strip, for_gate.slice(first, count), gate[0], kStrip);
       mlp.up.multiply(strip, for_up.slice(first, count), up[0], kStrip);
       const bool quantize = takes_groups(mlp.down);
-      for (size_t token = 0, row = first; token < size_t(count); ++token, ++row)
-        gate_strip(mlp.activation, gate[token], up[token],
-                   quantize ? up[token] : floats + row * inner_stride_ + strip * kStrip);
-      for (size_t token = 0, row = first; quantize && token < size_t(count); ++token, ++row)
-        quantize_group(up[token], groups[row * groups_per_row + strip]);
+      for (size_t token = 0; token < size_t(count); ++token) {
+        float* gated = quantize ? up[token] : floats + (first + token) * inner_stride_ + strip * kStrip;
+        gate_strip(mlp.activation, gate[token], up[token], gated);
+      }
+      if (!quantize) return;
+      // A strip of these outputs is exactly one group of the down layer's inputs.
+      for (size_t token = 0; token < size_t(count); ++token)
+        quantize_group(up[token], groups[(first + token) * groups_per_row + strip]);
     });
 
-    const Inputs inner = suited(Inputs(int(rows), inner_stride_, floats, inner_stride_, groups), &Mlp::down,
-                                inner_stride_, work.scratch[4]);
+    const Inputs inner = in_order_of(&Mlp::down, Inputs(int(rows), inner_stride_, floats, inner_stride_, groups),
+                                     inner_stride_, work.scratch.reordered);
     narrowing.run(work, [&](int id, int strip, int first, int count) {
       mlps_[id].down.multiply(strip, inner.slice(first, count), out + first * stride + strip * kStrip, stride);
     });
   }
 
  private:
+  // Returns whether a layer takes its inputs quantized in their own order.
   static bool takes_groups(const Linear& layer) {
     return layer.matrix->is_quantized() && layer.matrix->order().empty();
   }
 
   std::vector<Mlp> mlps_;
-  int width_, inner_stride_ = 0;
-  bool quantized_input_ = false, quantized_inner_ = false, float_inner_ = false, reorders_ = false;
+  int width_;
+  int inner_stride_ = 0;          // the largest inner width, in whole strips
+  bool quantized_input_ = false;  // some gate or up layer is quantized
+  bool quantized_inner_ = false;  // some down layer takes groups
+  bool float_inner_ = false;      // some down layer takes floats
+  bool reorders_ = false;         // some layer has an order of columns
 };
 
-// The (row, choice) pairs of a routing, sorted by expert.
+// The assignments of a routing's rows to the experts that they chose, sorted by expert.
 struct Assignments {
-  std::vector<int> starts;  // [experts + 1]
-  std::vector<int> rows;    // [pairs] the row of each sorted pair
-  std::vector<int> places;  // [rows, k] where each pair went
+  std::vector<int> starts;  // [experts + 1] each expert's first assignment
+  std::vector<int> rows;    // [assignments] the row of each
+  std::vector<int> places;  // [rows, k] the assignment that each choice became
 
   Assignments(const Tensor& routing, int num_experts)
       : starts(num_experts + 1), rows(size_t(routing.rows()) * (routing.width() / 2)) {
@@ -105,8 +133,10 @@ struct Assignments {
     std::vector<int> next = starts;
     for (int row = 0; row < routing.rows(); ++row)
       for (const float expert : std::span(routing.row(row), top_k)) {
-        places.push_back(next[int(expert)]++);
-        rows[places.back()] = row;
+        const int place = next[int(expert)];
+        ++next[int(expert)];
+        places.push_back(place);
+        rows[place] = row;
       }
   }
 };
@@ -127,14 +157,15 @@ Op experts(TensorPtr x, TensorPtr routing, const MlpList& experts, TensorPtr out
   return {[x, routing, out, mlps = MlpSet(experts.mlps, x->width())](Workspace& work, const Batch&) {
     require(routing->rows() == x->rows(), "experts: the row counts differ");
     out->resize(x->rows());
-    const Assignments pairs(*routing, mlps.size());
-    const size_t stride = out->stride(), top_k = routing->width() / 2;
-    float* results = work.scratch[3].reserve<float>(pairs.rows.size() * stride);
-    mlps.apply(work, Inputs(mlps.prepare(work, *x), pairs.rows), pairs.starts, results, stride);
+    const Assignments assignments(*routing, mlps.size());
+    const size_t stride = out->stride();
+    const size_t top_k = routing->width() / 2;
+    float* results = work.scratch.expert_outputs.reserve<float>(assignments.rows.size() * stride);
+    mlps.apply(work, Inputs(mlps.prepare(work, *x), assignments.rows), assignments.starts, results, stride);
 
     work.for_rows(x->rows(), x->width(), [&](int row) {
       const float* weights = routing->row(row) + top_k;
-      const int* places = &pairs.places[row * top_k];
+      const int* places = &assignments.places[row * top_k];
       float* to = out->row(row);
       for (size_t at = 0; at < stride; at += kLanes) {
         F32 sum{};

@@ -6,6 +6,7 @@
 namespace braid {
 namespace detail {
 
+// Computes kRows by kVectors vectors of multiply_floats' result, from `vector` on, with the sums in registers.
 template <int kRows, int kVectors, class Right>
 BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Right right, int vector, float* out,
                              size_t stride, bool accumulate) {
@@ -21,7 +22,8 @@ BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Rig
     // The shorter side is the inner loop, so that its values and the sums fit 16 registers.
     BRAID_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) {
-      const int r = kRows < kVectors ? at % kRows : at / kVectors, v = kRows < kVectors ? at / kRows : at % kVectors;
+      const int r = kRows < kVectors ? at % kRows : at / kVectors;
+      const int v = kRows < kVectors ? at / kRows : at % kVectors;
       sums[r][v] = fma(splat(rows[r][k]), right(k, vector + v), sums[r][v]);
     }
     right.prefetch(k, vector, kVectors);
@@ -35,18 +37,22 @@ BRAID_INLINE void float_tile(const float* const* left, int begin, int depth, Rig
 
 }  // namespace detail
 
-// out[r][v] (+)= the sum over k < depth of left[r][begin + k] * right(k, v), where v counts vectors.
-// Every sum runs in order of k, so the tile shape never shows in the result.
+// Sets out[r][v] to the sum over k < depth of left[r][begin + k] * right(k, v), where v counts vectors, or adds that
+// sum to it if `accumulate`. Every sum runs in order of k, so the tile shape never shows in the result.
 template <int kRows = 6, class Right>
 [[gnu::noinline]] void multiply_floats(const float* const* left, int rows, int begin, int depth, Right right,
                                        int vectors, float* out, size_t stride, bool accumulate) {
   constexpr int kVectors = kRows > 3 || kLanes > 8 ? 2 : 4;
-  for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows * stride) {
+  while (rows >= kRows) {
     for (int tile = 0; tile < vectors / kVectors; ++tile)
       detail::float_tile<kRows, kVectors>(left, begin, depth, right, tile * kVectors, out, stride, accumulate);
     for (int rest = vectors % kVectors; rest > 0; --rest)
       detail::float_tile<kRows, 1>(left, begin, depth, right, vectors - rest, out, stride, accumulate);
+    rows -= kRows;
+    left += kRows;
+    out += kRows * stride;
   }
+  // The rows that are left over take a smaller tile.
   if constexpr (kRows > 1)
     if (rows > 0) multiply_floats<kRows - 1>(left, rows, begin, depth, right, vectors, out, stride, accumulate);
 }

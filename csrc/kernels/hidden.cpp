@@ -4,6 +4,7 @@
 namespace braid {
 namespace {
 
+// The two places that keep hidden states: units of a row each, and the ends of pages.
 struct HiddenStore {
   HiddenShape shape;
   std::shared_ptr<Units> pages, rows;
@@ -20,7 +21,8 @@ struct HiddenStore {
     return reinterpret_cast<float*>(rows->at(number));
   }
 
-  // Of the sequence with this token. Null unless the position, which is not after the token's, ends its page.
+  // Returns where a page keeps a position of this token's sequence, or null unless the position is among its page's
+  // last `depth`. The position is not after the token's.
   float* in_page(const Batch& batch, int token, int position) const {
     const int index = position % kPageTokens - (kPageTokens - shape.depth);
     if (index < 0) return nullptr;
@@ -43,8 +45,8 @@ Op save_hidden(TensorPtr x, Rows x_rows, HiddenShape shape, std::shared_ptr<Unit
     for (int row = 0; row < x->rows(); ++row) {
       const int token = batch.token_of(x_rows, row);
       std::copy_n(x->row(row), shape.width, store.row(batch.hidden_targets[row]));
-      if (float* kept = store.in_page(batch, token, batch.positions[token]))
-        std::copy_n(x->row(row), shape.width, kept);
+      float* kept = store.in_page(batch, token, batch.positions[token]);
+      if (kept) std::copy_n(x->row(row), shape.width, kept);
     }
   }};
 }

@@ -15,11 +15,15 @@ struct Arithmetic {
   bool has_offset;
 };
 
-// What dot_small's sums take from each code (see InputGroup). 4-bit codes fit as they are.
+// Returns what dot_small's sums take from each code of this width (see InputGroup). 4-bit codes fit as they are.
+constexpr int centre_of(int bits) {
+  if (bits == 5) return 16;
+  if (bits == 6) return 32;
+  return 0;
+}
+
 template <class Format>
-inline constexpr int kCentre = Format::kBits == 5   ? 16
-                               : Format::kBits == 6 ? 32
-                                                    : 0;
+inline constexpr int kCentre = centre_of(Format::kBits);
 
 template <class Format>
 inline constexpr Arithmetic kArithmeticOf{Format::kBits, Format::kScales,
@@ -29,11 +33,12 @@ inline constexpr Arithmetic kArithmeticOf{Format::kBits, Format::kScales,
 // second half.
 template <Arithmetic kHow>
 struct Factors {
-  F32 values[kHow.scales * (1 + kHow.has_offset)];
+  F32 values[kHow.has_offset ? 2 * kHow.scales : kHow.scales];
 
   BRAID_INLINE F32 scale(int half) const { return values[half]; }
   BRAID_INLINE F32 offset(int half) const { return values[kHow.scales + half]; }
 
+  // Reads the factors of a block's group. Where the format's zero is not kCentre, the difference joins the offsets.
   template <class Format>
   BRAID_INLINE void read(Block block, int index) {
     static_assert(Format::kBits != 5 || Format::kScales == 1);
@@ -46,7 +51,7 @@ struct Factors {
         stored.offsets[half] = Format::kHasOffset ? stored.offsets[half] + shift : shift;
       }
       if constexpr (kHow.has_offset)
-        values[kHow.scales + half] = half ? stored.offsets[1] - stored.offsets[0] : stored.offsets[0];
+        values[kHow.scales + half] = half == 1 ? stored.offsets[1] - stored.offsets[0] : stored.offsets[0];
     }
   }
 };
@@ -55,7 +60,10 @@ struct Factors {
 template <int kTokens, Arithmetic kHow, class CodesOf>
 BRAID_INLINE void add_group(F32 (*sums)[kPair], CodesOf codes_of, const Factors<kHow>* factors,
                             const InputGroup* const* inputs) {
-  constexpr int kParts = kHow.bits == 6 ? 2 : kHow.scales, kLength = kSteps / kParts;
+  // A part is summed as integers and then scaled. A group has two if its halves have scales of their own, or if its
+  // codes have 6 bits (see InputGroup).
+  constexpr int kParts = kHow.bits == 6 ? 2 : kHow.scales;
+  constexpr int kLength = kSteps / kParts;
   const auto for_sums = [](auto visit) BRAID_LAMBDA {
     BRAID_UNROLL
     for (int at = 0; at < kTokens * kPair; ++at) visit(at / kPair, at % kPair);
@@ -71,8 +79,11 @@ BRAID_INLINE void add_group(F32 (*sums)[kPair], CodesOf codes_of, const Factors<
       for_sums([&](int token, int panel) BRAID_LAMBDA {
         const U32 values = splat_word(inputs[token]->codes + 4 * step);
         U32& total = totals[token][panel];
-        total =
-            opaque(kHow.bits == 8 ? dot_signed(total, codes[panel], values) : dot_small(total, codes[panel], values));
+        if constexpr (kHow.bits == 8) {
+          total = opaque(dot_signed(total, codes[panel], values));
+        } else {
+          total = opaque(dot_small(total, codes[panel], values));
+        }
       });
     }
     for_sums([&](int token, int panel) BRAID_LAMBDA {

@@ -2,7 +2,7 @@
 //
 //   page   | layer | layer | ...             all the layers of its pool, so memory in use follows pages in use
 //   layer  | head 0 | head 1 | ...
-//   head   | keys [key_width][kPageTokens] | values [kPageTokens][value_stride] | int8 only: peaks [2][kPageTokens] |
+//   head   | keys [key_width][kPageTokens] | values [kPageTokens][value_stride] | int8 only: absmax [2][kPageTokens] |
 //
 // Keys are transposed so that a lane is a position when scores are computed.
 #pragma once
@@ -27,7 +27,7 @@ struct Fp8Cache {  // under a fixed scale for each head
   static BRAID_INLINE void write(Item* to, F32 x) { store_i8(to, round_to_e4m3(x)); }
 };
 
-struct Int8Cache {  // under the largest magnitude, or peak, of each token's head
+struct Int8Cache {  // under the largest magnitude, or absmax, of each token's head
   using Item = int8_t;
   static constexpr float kUnit = 1.0f / 127;
   static BRAID_INLINE F32 read(const Item* from) { return to_float(load_i8(from)); }
@@ -38,6 +38,7 @@ struct Int8Cache {  // under the largest magnitude, or peak, of each token's hea
 
 enum class CacheType { kF16, kFp8, kInt8 };
 
+// The shape of one layer's keys and values, and the positions that its queries see.
 struct KVShape {
   int num_heads, key_width, value_width, value_stride;
   int window;  // the keys that a query sees, its own included; 0 for all
@@ -58,29 +59,31 @@ struct KVShape {
   }
   size_t head_bytes() const {
     const size_t numbers = key_width + value_stride;
-    return kPageTokens * (type == CacheType::kF16   ? 2 * numbers
-                          : type == CacheType::kFp8 ? numbers
-                                                    : numbers + 2 * sizeof(Half));
+    if (type == CacheType::kF16) return kPageTokens * numbers * sizeof(Half);
+    if (type == CacheType::kFp8) return kPageTokens * numbers;
+    return kPageTokens * (numbers + 2 * sizeof(Half));  // with the absmax of each key and each value
   }
   size_t num_bytes() const { return num_heads * head_bytes(); }
-  int first_visible(int position) const { return std::max(window ? position + 1 - window : 0, first_position); }
+  // Returns the first position that a query at `position` sees.
+  int first_visible(int position) const { return std::max(window != 0 ? position + 1 - window : 0, first_position); }
 };
 
+// One layer's part of every page.
 template <class Cache>
 class KVLayer : public KVShape {
  public:
   using Item = typename Cache::Item;
-  static constexpr bool kHasPeaks = std::is_same_v<Cache, Int8Cache>;
+  static constexpr bool kHasAbsmax = std::is_same_v<Cache, Int8Cache>;
 
   KVLayer(KVShape shape, std::shared_ptr<Units> pages, size_t offset)
       : KVShape(shape), pages_(std::move(pages)), offset_(offset) {
     pages_->check_part(offset, num_bytes());
   }
 
-  // The page tables of the pool that this layer is in.
-  std::span<const int32_t> tables(const Batch& batch) const { return window ? batch.window_pages : batch.pages; }
+  // Returns the page tables of the pool that this layer is in.
+  std::span<const int32_t> tables(const Batch& batch) const { return window != 0 ? batch.window_pages : batch.pages; }
 
-  // That a sequence has the pages from this position on.
+  // Throws unless a sequence has the pages from this position on.
   void check(const Batch& batch, int sequence, int position) const {
     require(tables(batch).size() == batch.pages.size(), "a window layer needs the batch's window pages");
     const int32_t* table = &tables(batch)[batch.page_starts[sequence]];
@@ -93,18 +96,20 @@ class KVLayer : public KVShape {
     return reinterpret_cast<Item*>(pages_->at(page) + offset_ + head * head_bytes());
   }
   Item* values(int page, int head) const { return keys(page, head) + key_width * kPageTokens; }
-  Half* key_peaks(int page, int head) const {
+  Half* key_absmax(int page, int head) const {
     return reinterpret_cast<Half*>(values(page, head) + value_stride * kPageTokens);
   }
-  Half* value_peaks(int page, int head) const { return key_peaks(page, head) + kPageTokens; }
+  Half* value_absmax(int page, int head) const { return key_absmax(page, head) + kPageTokens; }
 
-  void write(int page, int slot, int head, const float* key, const float* value, float key_scale,
+  // Caches one head's key and value for the token at this place in a page. An int8 cache finds its own scales.
+  void write(int page, int place, int head, const float* key, const float* value, float key_scale,
              float value_scale) const {
-    if constexpr (kHasPeaks) {
-      key_scale = write_peak(key, key_width, key_peaks(page, head)[slot]);
-      value_scale = write_peak(value, value_width, value_peaks(page, head)[slot]);
+    if constexpr (kHasAbsmax) {
+      key_scale = write_absmax(key, key_width, key_absmax(page, head)[place]);
+      value_scale = write_absmax(value, value_width, value_absmax(page, head)[place]);
     }
-    Item *key_column = keys(page, head) + slot, *value_row = values(page, head) + slot * value_stride;
+    Item* key_column = keys(page, head) + place;
+    Item* value_row = values(page, head) + place * value_stride;
     for (int at = 0; at < key_width; at += kLanes) {
       Item items[kLanes];
       Cache::write(items, load_upto(key + at, key_width - at) / key_scale);
@@ -116,7 +121,8 @@ class KVLayer : public KVShape {
   }
 
  private:
-  static float write_peak(const float* numbers, int count, Half& stored) {
+  // Stores the largest magnitude as a normal binary16, and returns it as it was rounded.
+  static float write_absmax(const float* numbers, int count, Half& stored) {
     F32 largest = splat(0x1p-14f);
     for (int at = 0; at < count; at += kLanes) largest = max(abs(load_upto(numbers + at, count - at)), largest);
     Half rounded[kLanes];

@@ -1,3 +1,4 @@
+// Linear layers, and the part of an output head that drafts need.
 #include "kernels/ops.h"
 #include "kernels/products.h"
 
@@ -12,11 +13,16 @@ Linear::Linear(MatrixPtr weights, std::vector<float> biases, float factor)
 void Linear::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
   matrix->multiply(strip, tokens, out, stride);
   if (bias.empty() && scale == 1) return;
-  for (int token = 0; token < tokens.count; ++token, out += stride)
-    for (int at = 0; at < kStrip; at += kLanes)
-      store(out + at, (load(out + at) + (bias.empty() ? F32{} : load(&bias[strip * kStrip + at]))) * scale);
+  for (int token = 0; token < tokens.count; ++token) {
+    for (int at = 0; at < kStrip; at += kLanes) {
+      const F32 biases = bias.empty() ? F32{} : load(&bias[strip * kStrip + at]);
+      store(out + at, (load(out + at) + biases) * scale);
+    }
+    out += stride;
+  }
 }
 
+// Layers that share an input quantize it once, and run as one job.
 Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) {
   require(!layers.empty() && layers.size() == outs.size(), "linear: each layer has an output");
   const auto has_order = [](const Linear& layer) { return !layer.matrix->order().empty(); };
@@ -31,12 +37,14 @@ Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) 
   for (size_t index = 0; index < layers.size(); ++index) {
     const Matrix& matrix = *layers[index].matrix;
     require(matrix.columns() == x->width() && matrix.rows() == outs[index]->width(), "linear: the shapes differ");
-    quantize |= matrix.is_quantized() && matrix.order().empty();
+    if (matrix.is_quantized() && matrix.order().empty()) quantize = true;
   }
   return {[=](Workspace& work, const Batch&) {
-    Inputs inputs = Inputs::of(work, work.scratch[0], *x, quantize);
-    if (const Matrix& first = *layers[0].matrix; !first.order().empty())
-      inputs = inputs.reordered(work, work.scratch[0], x->width(), [&](int) -> const Matrix& { return first; });
+    Inputs inputs = Inputs::of(work, work.scratch.primary, *x, quantize);
+    const Matrix& first_matrix = *layers[0].matrix;
+    if (!first_matrix.order().empty())
+      inputs =
+          inputs.reordered(work, work.scratch.primary, x->width(), [&](int) -> const Matrix& { return first_matrix; });
     Products products;
     for (size_t index = 0; index < layers.size(); ++index) {
       outs[index]->resize(x->rows());
@@ -49,16 +57,22 @@ Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs) 
   }};
 }
 
+// Computes only the batch's `head_strips`, and leaves the other logits at minus infinity. A head whose strips are not
+// those of the vocabulary, or that has an order of columns, is computed whole.
 Op draft_logits(TensorPtr x, Linear head, int first_token, TensorPtr out) {
   require(first_token >= 0, "draft_logits: the first token is negative");
   return {[=, whole = linear(x, {head}, {out})](Workspace& work, const Batch& batch) {
     const Matrix& matrix = *head.matrix;
-    if (batch.head_strips.empty() || !matrix.order().empty() || first_token % kStrip) return whole.run(work, batch);
-    std::vector<int> strips;
-    for (const int64_t strip : batch.head_strips)
-      if (const int64_t own = strip - first_token / kStrip; own >= 0 && own < matrix.num_strips())
-        strips.push_back(int(own));
-    const Inputs inputs = Inputs::of(work, work.scratch[0], *x, matrix.is_quantized());
+    if (batch.head_strips.empty() || !matrix.order().empty() || first_token % kStrip != 0) {
+      whole.run(work, batch);
+      return;
+    }
+    std::vector<int> strips;  // counted from this matrix's first row
+    for (const int64_t strip : batch.head_strips) {
+      const int64_t own = strip - first_token / kStrip;
+      if (own >= 0 && own < matrix.num_strips()) strips.push_back(int(own));
+    }
+    const Inputs inputs = Inputs::of(work, work.scratch.primary, *x, matrix.is_quantized());
     out->resize(x->rows());
     std::fill(out->row(0), out->row(out->rows()), -kInfinity);
     work.pool.run(int(strips.size()), [&](int index, int) {

@@ -1,3 +1,4 @@
+// How a matrix is laid out, filled from a file's rows, and handed to its format's kernels.
 #include "kernels/matrix.h"
 
 #include <utility>
@@ -15,6 +16,16 @@ const FormatKernels& find_format(const std::string& name) {
 
 constexpr const char* kScaleNames[] = {"", "F32", "F16", "BF16", "E8M0"};  // by ScaleType
 constexpr int kScaleBytes[] = {0, 4, 2, 2, 1};
+
+// Copies one item from each of these rows of a table, side by side. Returns the end of what it wrote.
+template <class Item>
+uint8_t* copy_column(const Table& table, const size_t (&rows)[kLanes], size_t column, uint8_t* to) {
+  for (const size_t row : rows) {
+    store(to, load<Item>(table.at(row, column)));
+    to += sizeof(Item);
+  }
+  return to;
+}
 
 }  // namespace
 
@@ -34,17 +45,18 @@ Matrix::Matrix(std::shared_ptr<Format> format, int rows, int columns, std::vecto
   require(rows > 0 && rows <= 1 << 24 && columns > 0 && columns <= 1 << 24, "a matrix's shape is invalid");
   require(columns % kernels.block_weights == 0, "a row is a whole number of blocks");
   require(order_.empty() || (kernels.has_zeros && int(order_.size()) == columns &&
-                             std::ranges::all_of(order_, [&](int each) { return each >= 0 && each < columns; })),
+                             std::ranges::all_of(order_, [&](int column) { return column >= 0 && column < columns; })),
           "an order lists the columns of an integer matrix");
-  const int run_weights = kernels.scaled ? format_->run_weights : columns,
-            scale_bytes = kScaleBytes[int(format_->scale_type)];
-  layout_ = {columns,
-             run_weights,
-             format_->scale_type,
-             scale_bytes,
-             scale_bytes + kernels.has_zeros,
-             0,
-             format_->codebook.data()};
+  const int run_weights = kernels.scaled ? format_->run_weights : columns;
+  const int scale_bytes = kScaleBytes[int(format_->scale_type)];
+  const int zero_bytes = kernels.has_zeros ? 1 : 0;
+  layout_ = {.columns = columns,
+             .run_weights = run_weights,
+             .scale_type = format_->scale_type,
+             .scale_bytes = scale_bytes,
+             .header_bytes = scale_bytes + zero_bytes,
+             .row_bytes = 0,  // follows below, from the others
+             .codebook = format_->codebook.data()};
   layout_.row_bytes = block_bytes() + size_t(ceil_div(columns, run_weights)) * layout_.header_bytes;
 }
 
@@ -63,9 +75,9 @@ void Matrix::allocate(Arena& arena) { panels_ = arena.allocate(kBand * plane_byt
 
 void Matrix::check(const Stored& stored) const {
   const size_t runs = ceil_div(columns(), layout_.run_weights);
-  require(stored.has_rows_of(block_bytes()) &&
-              (!format_->kernels.scaled || stored.scales.has(stored.rows(), runs, layout_.scale_bytes)) &&
-              (!format_->kernels.has_zeros || stored.zeros.has(stored.rows(), runs, 1)),
+  const bool has_scales = !format_->kernels.scaled || stored.scales.has(stored.rows(), runs, layout_.scale_bytes);
+  const bool has_zeros = !format_->kernels.has_zeros || stored.zeros.has(stored.rows(), runs, 1);
+  require(stored.has_rows_of(block_bytes()) && has_scales && has_zeros,
           "the stored rows do not have the matrix's format");
 }
 
@@ -78,20 +90,23 @@ void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* to) con
   const uint8_t* rows[kLanes];
   for (int row = 0; row < kLanes; ++row) {
     numbers[row] = std::min(first_row + row, stored.rows() - 1);  // the last row also fills the lanes behind it
-    uint8_t *whole = &spare[2 * row * size], *reordered = whole + size;
+    uint8_t* whole = &spare[2 * row * size];
     rows[row] = stored.row(numbers[row], {whole, size});
-    if (!order_.empty()) reorder_codes(std::exchange(rows[row], reordered), order_, kernels.block_bytes / 4, reordered);
+    if (!order_.empty()) {
+      uint8_t* reordered = whole + size;
+      const int code_bits = kernels.block_bytes / 4;  // a block has 32 codes
+      reorder_codes(rows[row], order_, code_bits, reordered);
+      rows[row] = reordered;
+    }
   }
-  const size_t num_blocks = columns() / kernels.block_weights, run_blocks = layout_.run_weights / kernels.block_weights;
-  for (size_t run = 0, first = 0; first < num_blocks; ++run, first += run_blocks) {
-    const auto copy = [&]<class Item>(Item, const Table& table) {
-      for (const size_t number : numbers)
-        store(std::exchange(to, to + sizeof(Item)), load<Item>(table.at(number, run)));
-    };
-    if (layout_.scale_bytes == 1) copy(uint8_t{}, stored.scales);
-    if (layout_.scale_bytes == 2) copy(uint16_t{}, stored.scales);
-    if (layout_.scale_bytes == 4) copy(uint32_t{}, stored.scales);
-    if (kernels.has_zeros) copy(uint8_t{}, stored.zeros);
+  const size_t num_blocks = columns() / kernels.block_weights;
+  const size_t run_blocks = layout_.run_weights / kernels.block_weights;
+  for (size_t run = 0; run * run_blocks < num_blocks; ++run) {
+    if (layout_.scale_bytes == 1) to = copy_column<uint8_t>(stored.scales, numbers, run, to);
+    if (layout_.scale_bytes == 2) to = copy_column<uint16_t>(stored.scales, numbers, run, to);
+    if (layout_.scale_bytes == 4) to = copy_column<uint32_t>(stored.scales, numbers, run, to);
+    if (kernels.has_zeros) to = copy_column<uint8_t>(stored.zeros, numbers, run, to);
+    const size_t first = run * run_blocks;
     const size_t count = std::min(run_blocks, num_blocks - first);
     kernels.interleave(rows, first, count, to);
     to += count * kernels.block_bytes * kLanes;
@@ -115,7 +130,6 @@ void Matrix::will_need() const {
   if (mapped_) mapped_->blocks.will_need();
 }
 
-// Valid until this thread's next call.
 Band Matrix::band_at(int row) const {
   if (!mapped_) return {panel_at(row), plane_bytes()};
   thread_local Scratch scratch;
@@ -127,12 +141,17 @@ Band Matrix::band_at(int row) const {
 
 void Matrix::multiply(int strip, const Tokens& tokens, float* out, size_t stride) const {
   const int end = std::min((strip + 1) * kStrip, rows_);
-  for (int row = strip * kStrip; row < end; row += kBandRows, out += kBandRows)
-    format_->kernels.multiply(layout_, band_at(row), std::min(kBand, ceil_div(end - row, kLanes)), tokens, out, stride);
+  for (int row = strip * kStrip; row < end; row += kBandRows) {
+    const int panels = std::min(kBand, ceil_div(end - row, kLanes));
+    format_->kernels.multiply(layout_, band_at(row), panels, tokens, out, stride);
+    out += kBandRows;
+  }
 }
 
 void Matrix::decode_row(int row, float* out) const {
-  format_->kernels.decode_row(layout_, band_at(row - row % kBandRows)[row % kBandRows / kLanes], row % kLanes, out);
+  const Band band = band_at(row - row % kBandRows);
+  const uint8_t* panel = band[row % kBandRows / kLanes];
+  format_->kernels.decode_row(layout_, panel, row % kLanes, out);
   if (order_.empty()) return;
   const std::vector<float> sorted(out, out + columns());
   for (int at = 0; at < columns(); ++at) out[order_[at]] = sorted[at];

@@ -23,6 +23,7 @@ struct Tokens {
   const InputGroup* const* groups;
 };
 
+// A format's constants and kernels, for use at run time. kernels/format_kernels.h makes them from its struct.
 struct FormatKernels {
   const char* name;
   int block_weights, block_bytes, codebook_size;
@@ -34,7 +35,7 @@ struct FormatKernels {
 
 std::span<const FormatKernels> all_formats();
 
-// braid.checkpoint.formats.Format
+// braid.checkpoint.formats.Format, which adds to a format's kernels what is known only at run time.
 struct Format {
   Format(const std::string& name, const std::string& scale_name, int run_weights, std::vector<uint32_t> codebook);
 
@@ -65,19 +66,24 @@ class Matrix : public std::enable_shared_from_this<Matrix> {
 
   // Leaves the rows in their file. Each product then interleaves its strip anew, and gives the same bits.
   void map(Stored stored);
+
+  // Asks the system to read a mapped matrix's rows ahead of a product.
   void will_need() const;
 
-  // out[token][0 .. kStrip) = the products of one strip's rows with each token. Past the last row it is undefined.
+  // Sets out[token][0 .. kStrip) to the products of a strip's rows with each token. Past the last row it is undefined.
   void multiply(int strip, const Tokens& tokens, float* out, size_t stride) const;
 
+  // Writes a row's weights as floats, in the file's order of columns.
   void decode_row(int row, float* out) const;
 
  private:
   size_t block_bytes() const;  // of a whole row
   void check(const Stored& stored) const;
+  // Writes kLanes stored rows, from `first_row` on, as one panel.
   void interleave(const Stored& stored, size_t first_row, uint8_t* panel) const;
   size_t plane_bytes() const;
   uint8_t* panel_at(int row) const;
+  // Returns the band that starts with this row. That of a mapped matrix is valid until this thread's next call.
   Band band_at(int row) const;
 
   std::shared_ptr<Format> format_;

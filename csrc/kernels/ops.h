@@ -21,6 +21,7 @@ BRAID_INLINE F32 activate(Activation kind, F32 x) {
 }
 
 // linear.cpp
+// A layer that computes (matrix x + bias) * scale.
 struct Linear {
   MatrixPtr matrix;
   std::vector<float> bias;  // empty, or padded to whole strips
@@ -34,7 +35,8 @@ Op linear(TensorPtr x, std::vector<Linear> layers, std::vector<TensorPtr> outs);
 Op draft_logits(TensorPtr x, Linear head, int first_token, TensorPtr out);
 
 // rows.cpp
-Op embed(Linear table, int first_token, TensorPtr out);  // -1: the table is the whole vocabulary
+// `first_token` is the token of the table's first row, or -1 if the table is the whole vocabulary.
+Op embed(Linear table, int first_token, TensorPtr out);
 Op input(std::string name, Rows rows, TensorPtr out);
 Op take_logit_rows(TensorPtr x, TensorPtr out);
 Op put_embedded_rows(TensorPtr x, TensorPtr given, float scale, TensorPtr out);
@@ -65,6 +67,7 @@ Op gated_mlp(TensorPtr x, Mlp mlp, TensorPtr out);
 Op experts(TensorPtr x, TensorPtr routing, const MlpList& experts, TensorPtr out);
 
 // route.cpp
+// How a token chooses its experts. With groups of experts, it chooses only within the best `top_groups` of them.
 struct Router {
   int top_k;
   bool renormalize, sigmoid;

@@ -10,32 +10,40 @@ namespace braid {
 // Rows that are about to be multiplied, as pointers to both of their forms.
 class Inputs {
  public:
-  // Consecutive rows. `groups` may be null if no matrix is quantized, and `floats` if all are.
+  // Takes consecutive rows. `groups` may be null if no matrix is quantized, and `floats` if all are.
   Inputs(int rows, int width, const float* floats, size_t stride, const InputGroup* groups) {
-    floats_.reserve(rows), groups_.reserve(rows);
+    floats_.reserve(rows);
+    groups_.reserve(rows);
     for (size_t row = 0; row < size_t(rows); ++row) {
       floats_.push_back(floats ? floats + row * stride : nullptr);
       groups_.push_back(groups ? groups + row * (width / kGroup) : nullptr);
     }
   }
 
-  // The rows of `all` that `order` lists.
+  // Takes the rows of `all` that `order` lists.
   Inputs(const Inputs& all, std::span<const int> order) {
-    floats_.reserve(order.size()), groups_.reserve(order.size());
-    for (const int row : order) floats_.push_back(all.floats_[row]), groups_.push_back(all.groups_[row]);
+    floats_.reserve(order.size());
+    groups_.reserve(order.size());
+    for (const int row : order) {
+      floats_.push_back(all.floats_[row]);
+      groups_.push_back(all.groups_[row]);
+    }
   }
 
+  // Returns a tensor's rows. If `quantize`, it first writes their quantized form to `scratch`.
   static Inputs of(Workspace& work, Scratch& scratch, const Tensor& x, bool quantize) {
     const size_t per_row = x.width() / kGroup;
-    InputGroup* groups = quantize ? scratch.reserve<InputGroup>(x.rows() * per_row) : nullptr;
-    if (quantize)
+    InputGroup* groups = nullptr;
+    if (quantize) {
+      groups = scratch.reserve<InputGroup>(x.rows() * per_row);
       work.for_rows(x.rows(), x.width(), [&](int row) {
         for (size_t at = 0; at < per_row; ++at) quantize_group(x.row(row) + at * kGroup, groups[row * per_row + at]);
       });
+    }
     return Inputs(x.rows(), x.width(), x.row(0), x.stride(), groups);
   }
 
-  // These rows, each quantized anew if matrix_of(row) takes its columns in an order of its own.
+  // Returns these rows, each quantized anew if matrix_of(row) takes its columns in an order of its own.
   template <class MatrixOf>
   Inputs reordered(Workspace& work, Scratch& scratch, int width, MatrixOf matrix_of) const {
     Inputs result = *this;
@@ -65,18 +73,14 @@ class Products {
  public:
   // Counts a product, for profiles.
   void note(const Matrix& matrix, int count) {
-    bytes_ += count > 0 ? double(matrix.num_bytes()) : 0;
+    if (count > 0) bytes_ += double(matrix.num_bytes());
     operations_ += 2.0 * matrix.rows() * matrix.columns() * count;
   }
 
-  // Product number `id` takes `count` rows, from `first` on, through a matrix of this shape.
+  // Adds product number `id`, which takes `count` rows, from `first` on, through a matrix of this shape.
   void add(int id, const Matrix& shape, int first, int count) {
     note(shape, count);
-    // A tile's activations are read again for every strip, so they should stay in the second-level cache.
-    const int row_bytes =
-        shape.is_quantized() ? shape.columns() / kGroup * int(sizeof(InputGroup)) : 4 * shape.columns();
-    const int limit = std::clamp((256 << 10) / row_bytes, 24, kMaxTokens - 4);
-    const int size = count > limit ? round_up(ceil_div(count, ceil_div(count, limit)), 6) : count;
+    const int size = tile_tokens(shape, count);
     for (int done = 0; done < count; done += size) {
       tiles_.push_back({id, first + done, std::min(size, count - done), num_tasks_});
       num_tasks_ += shape.num_strips();
@@ -86,18 +90,34 @@ class Products {
   // Calls task(id, strip, first row, row count).
   template <class Task>
   void run(Workspace& work, const Task& task) const {
-    work.tally.bytes += bytes_, work.tally.operations += operations_;
+    work.tally.bytes += bytes_;
+    work.tally.operations += operations_;
     work.pool.run(num_tasks_, [&](int index, int) {
-      const Tile& tile = std::partition_point(tiles_.begin(), tiles_.end(),
-                                              [&](const Tile& each) { return each.first_task <= index; })[-1];
+      const auto has_begun = [&](const Tile& tile) { return tile.first_task <= index; };
+      const Tile& tile = *std::prev(std::partition_point(tiles_.begin(), tiles_.end(), has_begun));
       task(tile.id, index - tile.first_task, tile.first, tile.count);
     });
   }
 
  private:
+  // Some rows of one product. It has a task for each strip, numbered from `first_task`.
   struct Tile {
     int id, first, count, first_task;
   };
+
+  // Returns the size of the tiles that `count` tokens are cut into, which are about equal.
+  static int tile_tokens(const Matrix& shape, int count) {
+    // A tile's activations are read again for every strip, so they should stay in the second-level cache.
+    constexpr int kTileBytes = 256 << 10;
+    int row_bytes = shape.columns() * int(sizeof(float));
+    if (shape.is_quantized()) row_bytes = shape.columns() / kGroup * int(sizeof(InputGroup));
+    // The limit stays within kMaxTokens when it is rounded up to the 6 tokens of the microkernels' largest tile.
+    const int limit = std::clamp(kTileBytes / row_bytes, 24, kMaxTokens - 4);
+    if (count <= limit) return count;
+    const int num_tiles = ceil_div(count, limit);
+    return round_up(ceil_div(count, num_tiles), 6);
+  }
+
   std::vector<Tile> tiles_;
   int num_tasks_ = 0;
   double bytes_ = 0, operations_ = 0;

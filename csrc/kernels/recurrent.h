@@ -1,6 +1,6 @@
 // The state of recurrent layers: float32, in slots that each hold all layers of one sequence at one position.
 //
-// A sequence's drafts run on from its last sure row without changing that row's slot. They leave a log there, from
+// A sequence's drafts run on from its last known row without changing that row's slot. They leave a log there, from
 // which the next step replays those that were accepted.
 #pragma once
 
@@ -16,14 +16,15 @@ class SlotPart {
     slots_->check_part(offset, size);
   }
 
-  // Null for slot -1.
+  // Returns this layer's part of a slot, or null for slot -1.
   float* in(int slot) const { return slot < 0 ? nullptr : reinterpret_cast<float*>(slots_->at(slot) + offset_); }
 
-  // The row whose slot takes a sequence's log.
-  static int last_sure_row(const Batch& batch, int sequence) {
+  // Returns a sequence's last row that is not a draft. Its slot takes the log.
+  static int last_known_row(const Batch& batch, int sequence) {
     return batch.row_starts[sequence + 1] - 1 - batch.num_drafts[sequence];
   }
 
+  // Throws unless the batch's slots and draft counts are within bounds, and every log has a slot.
   void check(const Batch& batch) const {
     for (const auto& counts : {batch.num_replayed, batch.num_drafts}) {
       require(int(counts.size()) == batch.num_sequences(), "a recurrent layer needs the batch's draft counts");
@@ -34,10 +35,10 @@ class SlotPart {
     for (const auto& slots : {batch.source_slots, batch.row_slots})
       for (const int slot : slots) require(slot >= -1 && slot < slots_->count(), "a slot is outside the cache");
     for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
-      const int sure = last_sure_row(batch, sequence);
-      require(sure >= batch.row_starts[sequence] && (!batch.num_drafts[sequence] || batch.row_slots[sure] >= 0) &&
-                  (!batch.num_replayed[sequence] || batch.source_slots[sequence] >= 0),
-              "a log needs a slot");
+      const int last_known = last_known_row(batch, sequence);
+      const bool can_replay = batch.num_replayed[sequence] == 0 || batch.source_slots[sequence] >= 0;
+      require(last_known >= batch.row_starts[sequence] && can_replay, "a log needs a slot");
+      require(batch.num_drafts[sequence] == 0 || batch.row_slots[last_known] >= 0, "a log needs a slot");
     }
   }
 
@@ -66,7 +67,8 @@ struct ConvShape {
 // first-level cache: [value heads][blocks][key_width][kColumns]. The log follows, with each draft's update:
 // [value heads][max_drafts] of | change [blocks][kColumns] | k | decay |.
 struct DeltaShape {
-  static constexpr int kColumns = std::min(4 * kLanes, 32), kMaxKeyWidth = 512;
+  static constexpr int kColumns = std::min(4 * kLanes, 32);
+  static constexpr int kMaxKeyWidth = 512;
   int key_heads, value_heads, key_width, value_width, max_drafts;
 
   DeltaShape(int key_heads, int value_heads, int key_width, int value_width, int max_drafts)
@@ -83,6 +85,7 @@ struct DeltaShape {
   int num_blocks() const { return ceil_div(value_width, kColumns); }
   size_t block_floats() const { return size_t(key_width) * kColumns; }
   size_t update_floats() const { return num_blocks() * kColumns + round_up(key_width + 1, 16); }
+  // Returns the number of floats in front of a value head's log.
   size_t log_start(int head) const {
     return value_heads * num_blocks() * block_floats() + head * max_drafts * update_floats();
   }

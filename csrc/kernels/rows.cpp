@@ -16,7 +16,10 @@ Op embed(Linear layer, int first_token, TensorPtr out) {
     work.for_rows(out->rows(), out->width(), [&](int row) {
       float* to = out->row(row);
       const int id = batch.token_ids[row] - std::max(first_token, 0);
-      if (id < 0 || id >= table->rows()) return void(std::fill_n(to, out->width(), 0.0f));
+      if (id < 0 || id >= table->rows()) {  // the token is in another part of the vocabulary
+        std::fill_n(to, out->width(), 0.0f);
+        return;
+      }
       table->decode_row(id, to);
       for (int at = 0; at < out->width(); at += kLanes) store(to + at, load(to + at) * scale);
     });
@@ -92,7 +95,7 @@ Op split(TensorPtr x, std::vector<TensorPtr> outs) {
 
 Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out) {
   require(int(columns.size()) == x->width() &&
-              std::ranges::all_of(columns, [&](int each) { return each >= 0 && each < out->width(); }),
+              std::ranges::all_of(columns, [&](int column) { return column >= 0 && column < out->width(); }),
           "spread: each column has a place");
   return {[=](Workspace& work, const Batch&) {
     out->resize(x->rows());
@@ -103,6 +106,7 @@ Op spread(TensorPtr x, std::vector<int> columns, TensorPtr out) {
   }};
 }
 
+// Returns the op that writes combine(x, y), a vector at a time.
 template <class Combine>
 static Op elementwise(TensorPtr x, TensorPtr y, TensorPtr out, Combine combine) {
   require(y->width() == x->width() && out->width() == x->width(), "the widths differ");
@@ -111,7 +115,8 @@ static Op elementwise(TensorPtr x, TensorPtr y, TensorPtr out, Combine combine) 
     out->resize(x->rows());
     const int width = x->width();
     work.for_rows(x->rows(), width, [&](int row) {
-      const float *left = x->row(row), *right = y->row(row);
+      const float* left = x->row(row);
+      const float* right = y->row(row);
       float* to = out->row(row);
       for (int at = 0; at < width; at += kLanes) store(to + at, combine(load(left + at), load(right + at)));
     });
@@ -146,7 +151,8 @@ Op norm(TensorPtr x, std::vector<float> weight, float eps, TensorPtr out) {
     const int width = int(weight.size());
     work.for_rows(x->rows(), x->width(), [&](int row) {
       for (int head = 0; head < x->width(); head += width) {
-        const float *from = x->row(row) + head, *gain = weight.data();
+        const float* from = x->row(row) + head;
+        const float* gain = weight.data();
         float* to = out->row(row) + head;
         const float inverse = 1 / std::sqrt(sum_of_squares(from, width) / float(width) + eps);
         for (int at = 0; at < width; at += kLanes)
@@ -162,16 +168,18 @@ Op rope_angles(std::vector<float> frequencies, float amplitude, TensorPtr out) {
   return {[=](Workspace& work, const Batch& batch) {
     out->resize(batch.num_rows());
     work.for_rows(out->rows(), 16 * out->width(), [&](int row) {
-      float *cosines = out->row(row), *sines = cosines + frequencies.size();
-      for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-        const float angle = float(batch.rope_positions[row]) * frequencies[pair];
-        cosines[pair] = amplitude * std::cos(angle);
-        sines[pair] = amplitude * std::sin(angle);
+      float* cosines = out->row(row);
+      float* sines = cosines + frequencies.size();
+      for (size_t index = 0; index < frequencies.size(); ++index) {
+        const float angle = float(batch.rope_positions[row]) * frequencies[index];
+        cosines[index] = amplitude * std::cos(angle);
+        sines[index] = amplitude * std::sin(angle);
       }
     });
   }};
 }
 
+// Rotates number i of each head with number i + half, where `half` is the number of angles, and copies the rest.
 Op rope(TensorPtr x, Rows rows, TensorPtr angles, int head_width, TensorPtr out) {
   require(head_width >= angles->width() && x->width() % head_width == 0 && out->width() == x->width(),
           "rope: a row is a whole number of heads, each at least as wide as its rotary part");
@@ -179,20 +187,23 @@ Op rope(TensorPtr x, Rows rows, TensorPtr angles, int head_width, TensorPtr out)
     require(angles->rows() == batch.num_rows(), "rope: each token has angles");
     batch.check_rows(x->rows(), rows);
     out->resize(x->rows());
-    const int pairs = angles->width() / 2;
+    const int half = angles->width() / 2;
     work.for_rows(x->rows(), x->width(), [&](int row) {
-      const float *cosines = angles->row(batch.token_of(rows, row)), *sines = cosines + pairs;
+      const float* cosines = angles->row(batch.token_of(rows, row));
+      const float* sines = cosines + half;
       for (int head = 0; head < x->width(); head += head_width) {
         const float* from = x->row(row) + head;
         float* to = out->row(row) + head;
-        for (int at = 0; at < pairs; at += kLanes) {
-          const int left = pairs - at;
-          const F32 first = load_upto(from + at, left), second = load_upto(from + pairs + at, left);
-          const F32 cosine = load_upto(cosines + at, left), sine = load_upto(sines + at, left);
-          store_upto(to + at, left, first * cosine - second * sine);
-          store_upto(to + pairs + at, left, second * cosine + first * sine);
+        for (int at = 0; at < half; at += kLanes) {
+          const int remaining = half - at;
+          const F32 first = load_upto(from + at, remaining);
+          const F32 second = load_upto(from + half + at, remaining);
+          const F32 cosine = load_upto(cosines + at, remaining);
+          const F32 sine = load_upto(sines + at, remaining);
+          store_upto(to + at, remaining, first * cosine - second * sine);
+          store_upto(to + half + at, remaining, second * cosine + first * sine);
         }
-        std::copy(from + 2 * pairs, from + head_width, to + 2 * pairs);
+        std::copy(from + 2 * half, from + head_width, to + 2 * half);
       }
     });
   }};

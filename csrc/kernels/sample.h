@@ -1,4 +1,4 @@
-// Choosing tokens from logits. braid/sampling.py defines Draw, Sample and the noise.
+// Choosing tokens from logits. braid/core/draw.py defines Draw, Sample and the noise.
 #pragma once
 
 #include <optional>
@@ -17,7 +17,7 @@ struct Draw {
   std::vector<std::pair<int, float>> penalties;
   int given_token;                  // -1: choose one
   std::optional<int> num_logprobs;  // -1: the whole vocabulary
-  std::vector<uint8_t> allowed;
+  std::vector<uint8_t> allowed;     // a bit for each token, or empty to allow all
 };
 
 struct Sample {
@@ -28,7 +28,7 @@ struct Sample {
   std::vector<float> top_logprobs;
 };
 
-// One draw for each row of the logits. No step sorts the vocabulary: each is a vector pass over it.
+// Returns a sample for each row of logits and its draw. Nothing sorts the vocabulary: all is done in vector passes.
 std::vector<Sample> sample(Workspace& work, const Tensor& logits, const std::vector<Draw>& draws);
 
 }  // namespace braid

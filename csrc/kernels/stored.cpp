@@ -1,3 +1,4 @@
+// Reads a matrix's rows from the arrangements that files have them in.
 #include "kernels/stored.h"
 
 #include <sys/mman.h>
@@ -9,7 +10,8 @@ namespace braid {
 
 void Table::will_need() const {
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t begin = uintptr_t(data) / page * page, end = uintptr_t(at(rows - 1, columns - 1)) + item_bytes;
+  const uintptr_t begin = uintptr_t(data) / page * page;
+  const uintptr_t end = uintptr_t(at(rows - 1, columns - 1)) + item_bytes;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_WILLNEED);
 }
 
@@ -39,14 +41,16 @@ const uint8_t* Stored::row(size_t index, std::span<uint8_t> spare) const {
 }
 
 void reorder_codes(const uint8_t* from, std::span<const int> order, int bits, uint8_t* to) {
-  for (size_t first = 0; first < order.size(); first += 8, to += bits) {
+  // Eight codes at a time fill exactly `bits` bytes.
+  for (size_t first = 0; first < order.size(); first += 8) {
     uint64_t codes = 0;
     for (int at = 0; at < 8; ++at) {
       const size_t bit = size_t(order[first + at]) * bits;
-      const uint64_t pair = from[bit / 8] | from[(bit + bits - 1) / 8] << 8;
-      codes |= (pair >> bit % 8 & ((1 << bits) - 1)) << at * bits;
+      const uint64_t two_bytes = from[bit / 8] | from[(bit + bits - 1) / 8] << 8;
+      codes |= (two_bytes >> bit % 8 & ((1 << bits) - 1)) << at * bits;
     }
     std::memcpy(to, &codes, bits);
+    to += bits;
   }
 }
 

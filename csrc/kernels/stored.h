@@ -17,24 +17,31 @@ struct Table {
   bool has(size_t num_rows, size_t num_columns, size_t size) const {
     return rows == num_rows && columns == num_columns && item_bytes == size;
   }
+  // Asks the system to read the array's pages from their file.
   void will_need() const;
 };
 
-enum class Packing { kBytes, kWords, kAwq, kSigned };
+// How a file arranges the bytes of a row's blocks.
+enum class Packing {
+  kBytes,   // in order
+  kWords,   // in 32-bit words, with any stride
+  kAwq,     // as 4-bit codes, in words that each hold one column of eight rows
+  kSigned,  // in order, as signed bytes
+};
 
 struct Stored {
   Packing packing;
   Table blocks, scales, zeros;
-  std::shared_ptr<void> owner;
+  std::shared_ptr<void> owner;  // keeps the tables' memory alive
 
   size_t rows() const { return packing == Packing::kAwq ? 8 * blocks.rows : blocks.rows; }
   bool has_rows_of(size_t num_bytes) const;
 
-  // A row's blocks in one piece, in `spare` unless they lie so already.
+  // Returns a row's blocks as contiguous bytes, in `spare` unless they lie so already.
   const uint8_t* row(size_t index, std::span<uint8_t> spare) const;
 };
 
-// Code i of `to` becomes code order[i] of `from`. Both are bit streams.
+// Sets code i of `to` to code order[i] of `from`. Both are bit streams, with `bits` to a code.
 void reorder_codes(const uint8_t* from, std::span<const int> order, int bits, uint8_t* to);
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Measures how fast the threads of a pool can read memory.
 #include "runtime/bandwidth.h"
 
 #include <chrono>
@@ -9,19 +10,19 @@
 namespace braid {
 
 double measure_read_bandwidth(int num_threads) {
-  constexpr size_t kChunk = size_t{4} << 20;
-  const int num_chunks = std::max(128, 8 * num_threads);  // well beyond the last-level cache
-  const Bytes memory = map_memory(num_chunks * kChunk);
+  constexpr size_t kTaskBytes = size_t{4} << 20;
+  const int num_tasks = std::max(128, 8 * num_threads);  // well beyond the last-level cache
+  const Bytes memory = map_memory(num_tasks * kTaskBytes);
   Pool pool(num_threads);
-  pool.run(num_chunks, [&](int chunk, int) { std::memset(&memory[chunk * kChunk], chunk + 1, kChunk); });
+  pool.run(num_tasks, [&](int task, int) { std::memset(&memory[task * kTaskBytes], task + 1, kTaskBytes); });
 
   double best = 0;
   for (const size_t ahead : {0, 256, 1024})
     for (const size_t num_streams : {1, 2, 4, 8}) {
-      const size_t length = kChunk / num_streams - 17 * 64;  // uneven, so that streams use different cache sets
+      const size_t length = kTaskBytes / num_streams - 17 * 64;  // uneven, so that streams use different cache sets
       const auto start = std::chrono::steady_clock::now();
-      pool.run(num_chunks, [&](int chunk, int) {
-        const uint8_t* bytes = &memory[chunk * kChunk];
+      pool.run(num_tasks, [&](int task, int) {
+        const uint8_t* bytes = &memory[task * kTaskBytes];
         U32 seen{};
         for (size_t at = 0; at < length; at += 64)
           for (size_t stream = 0; stream < num_streams; ++stream) {
@@ -31,7 +32,7 @@ double measure_read_bandwidth(int num_threads) {
         [[maybe_unused]] volatile uint32_t sink = reduce_sum(seen);
       });
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-      best = std::max(best, double(num_chunks * num_streams * length) / seconds.count());
+      best = std::max(best, double(num_tasks * num_streams * length) / seconds.count());
     }
   return best;
 }

@@ -1,3 +1,4 @@
+// The check of arguments that all kernels use.
 #pragma once
 
 #include <stdexcept>

@@ -1,3 +1,4 @@
+// Mappings of memory, and the arena and the cache's pools that are cut from them.
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
@@ -19,6 +20,7 @@ Bytes map_memory(size_t size) {
     constexpr std::align_val_t kPage{16384};
     return Bytes(new (kPage) uint8_t[size](), [](uint8_t* bytes) { operator delete[](bytes, kPage); });
   }
+  // A large mapping has a huge page to spare, so that its start can be aligned to one.
   const bool huge = size >= kHugePage;
   const size_t mapped = huge ? round_up(size, kHugePage) + kHugePage : std::max<size_t>(size, 1);
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -41,7 +43,7 @@ Bytes Arena::take(size_t size) {
     slab_ = map_memory(std::max(size, kSlab));
     size_ = std::max(size, kSlab);
     used_ = 0;
-    is_misplaced_ |= !nodes_.empty() && !interleave_pages(slab_.get(), size_, nodes_);
+    if (!nodes_.empty() && !interleave_pages(slab_.get(), size_, nodes_)) is_misplaced_ = true;
   }
   used_ += size;
   return Bytes(slab_, slab_.get() + used_ - size);
@@ -59,7 +61,9 @@ void Units::check_part(size_t offset, size_t size) const {
 void Units::discard(int unit) {
   require(unit >= 0 && unit < count_, "a unit is outside its pool");
   const size_t page = sysconf(_SC_PAGESIZE);
-  const size_t begin = round_up(unit * unit_bytes_, page), end = (unit + 1) * unit_bytes_ / page * page;
+  // Only the system's pages that lie wholly within the unit can go.
+  const size_t begin = round_up(unit * unit_bytes_, page);
+  const size_t end = (unit + 1) * unit_bytes_ / page * page;
   if (begin < end) madvise(&memory_[begin], end - begin, MADV_DONTNEED);
 }
 

@@ -18,6 +18,7 @@ inline constexpr bool kIsSanitized = true;
 inline constexpr bool kIsSanitized = false;
 #endif
 
+// Returns zeroed memory that starts at a page boundary.
 Bytes map_memory(size_t size);
 
 // Packs many weights into few mappings, so that small ones lie on huge pages too. What is freed serves the next
@@ -26,7 +27,9 @@ class Arena {
  public:
   explicit Arena(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
 
+  // Returns memory that starts at a cache line. It is not zeroed if it has been used before.
   Bytes allocate(size_t size);
+  // Returns whether the system has refused to spread a mapping over the nodes.
   bool is_misplaced() const { return is_misplaced_; }
 
  private:
@@ -34,18 +37,23 @@ class Arena {
 
   std::vector<int> nodes_;  // the NUMA nodes to spread over, if any
   bool is_misplaced_ = false;
-  Bytes slab_;
+  Bytes slab_;  // the latest mapping, of `size_` bytes, of which the first `used_` are taken
+  // Freed allocations by size. Their deleters share this map, since they may outlive the arena.
   std::shared_ptr<std::multimap<size_t, Bytes>> freed_ = std::make_shared<std::multimap<size_t, Bytes>>();
-  size_t used_ = 0, size_ = 0;
+  size_t used_ = 0;
+  size_t size_ = 0;
 };
 
-// One pool of the cache: equal pages or slots. The whole pool is reserved, but only what is in use is resident.
+// One pool of the cache, made of equal units: pages, slots or hidden rows. The whole pool is reserved, but only what is
+// in use is resident.
 class Units {
  public:
   Units(int count, size_t unit_bytes);
 
   int count() const { return count_; }
   uint8_t* at(int unit) const { return &memory_[unit * unit_bytes_]; }
+
+  // Throws unless `size` bytes at `offset` are aligned and lie within a unit.
   void check_part(size_t offset, size_t size) const;
 
   // Returns a unit's memory to the system, for another pool to take.
@@ -60,10 +68,11 @@ class Units {
 // Working memory that grows on demand and keeps nothing when it does.
 class Scratch {
  public:
+  // Returns room for `count` items, which is valid until the next call.
   template <class T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) {
-      const size_t size = (kIsSanitized ? 1 : 2) * count * sizeof(T);
+      const size_t size = kGrowth * count * sizeof(T);
       bytes_ = map_memory(size);
       size_ = size;
     }
@@ -71,6 +80,8 @@ class Scratch {
   }
 
  private:
+  static constexpr size_t kGrowth = kIsSanitized ? 1 : 2;
+
   Bytes bytes_;
   size_t size_ = 0;
 };

@@ -1,3 +1,4 @@
+// Linux's calls that place threads and memory. On other systems they do nothing.
 #include "runtime/placement.h"
 
 #if defined(__linux__)
@@ -12,8 +13,10 @@
 namespace braid {
 namespace {
 
-constexpr int kMaskBits = 8192, kWordBits = 8 * sizeof(unsigned long);
+constexpr int kMaskBits = 8192;
+constexpr int kWordBits = 8 * sizeof(unsigned long);
 
+// Returns a set of processors or nodes as the bit mask that the system takes.
 auto mask_of(std::span<const int> members) {
   std::array<unsigned long, kMaskBits / kWordBits> mask{};
   for (const int member : members) {
@@ -27,8 +30,9 @@ auto mask_of(std::span<const int> members) {
 
 void bind_thread(std::thread& thread, std::span<const int> cpus) {
   const auto mask = mask_of(cpus);
-  require(pthread_setaffinity_np(thread.native_handle(), sizeof mask, reinterpret_cast<const cpu_set_t*>(&mask)) == 0,
-          "a thread cannot be bound to its processors");
+  const int error =
+      pthread_setaffinity_np(thread.native_handle(), sizeof mask, reinterpret_cast<const cpu_set_t*>(&mask));
+  require(error == 0, "a thread cannot be bound to its processors");
 }
 
 bool interleave_pages(void* start, size_t size, std::span<const int> nodes) {

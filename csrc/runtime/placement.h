@@ -1,4 +1,4 @@
-// Threads and memory on a machine of several sockets. braid/system.py decides; only Linux has any of this.
+// The placement of threads and memory on a machine of several sockets. Python decides, and only Linux has any of this.
 #pragma once
 
 #include <span>
@@ -6,6 +6,7 @@
 
 namespace braid {
 
+// Lets a thread run only on these processors.
 void bind_thread(std::thread& thread, std::span<const int> cpus);
 
 // Spreads the pages of a fresh mapping over these NUMA nodes. False if the system refuses, as most containers do.

@@ -1,3 +1,4 @@
+// How the pool's workers wait for a job and divide its tasks.
 #include "runtime/pool.h"
 
 #include <algorithm>
@@ -11,13 +12,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough to bridge the Python between two steps.
+// A thread spins this long before it sleeps, which is enough to bridge the Python between two steps.
 constexpr auto kPatience = std::chrono::milliseconds(1);
 
-// Until then the awaited thread is most likely running, and a yield would give a busy neighbour a whole time slice.
+// Up to here the awaited thread most likely runs, and a yield would give a busy neighbour a whole time slice.
 constexpr auto kBeforeYielding = std::chrono::microseconds(150);
 
-// A run is claimed in this many pieces at most.
+// A range is claimed in this many pieces at most.
 constexpr int kMaxPieces = 1024;
 
 // Polls for kPatience at most. Yields now and then, in case the awaited thread needs this core.
@@ -46,8 +47,8 @@ size_t checked_size(int num_threads) {
 
 }  // namespace
 
-Pool::Pool(int num_threads, const std::vector<std::vector<int>>& cpus) : runs_(checked_size(num_threads)) {
-  require(cpus.empty() || cpus.size() == runs_.size(), "each worker has its processors");
+Pool::Pool(int num_threads, const std::vector<std::vector<int>>& cpus) : ranges_(checked_size(num_threads)) {
+  require(cpus.empty() || cpus.size() == ranges_.size(), "each worker has its processors");
   try {
     for (int worker = 1; worker < num_threads; ++worker) {
       threads_.emplace_back([this, worker] { serve(worker); });
@@ -65,14 +66,23 @@ void Pool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-int Pool::claim(Job job, Run& run, int num_pieces, bool from_front) {
-  for (Claims seen = run.claims.load(std::memory_order_acquire);;) {
+int Pool::claim(Job job, Range& range, int num_pieces, bool from_front) {
+  Claims seen = range.claims.load(std::memory_order_acquire);
+  while (true) {
     // Other claims are an earlier job's, unless this worker is so late that `job` is over.
     if (seen.job != job.number && job_.load(std::memory_order_acquire) != job) return -1;
     Claims next = seen.job == job.number ? seen : Claims{job.number, 0, 0};
     if (next.front + next.back == num_pieces) return -1;
-    const int piece = from_front ? next.front++ : num_pieces - ++next.back;
-    if (run.claims.compare_exchange_weak(seen, next, std::memory_order_acq_rel, std::memory_order_acquire))
+    int piece;
+    if (from_front) {
+      piece = next.front;
+      ++next.front;
+    } else {
+      ++next.back;
+      piece = num_pieces - next.back;
+    }
+    // A failed exchange leaves the current claims in `seen`.
+    if (range.claims.compare_exchange_weak(seen, next, std::memory_order_acq_rel, std::memory_order_acquire))
       return piece;
   }
 }
@@ -93,24 +103,35 @@ void Pool::post_and_work(int count) {
     std::this_thread::sleep_for(std::chrono::microseconds(20));
 }
 
-// A job of few tasks is left to the workers that are nearest to the caller.
 void Pool::work(Job job, int worker) {
-  const int64_t count = job.count, num_runs = std::min<int64_t>(size(), count);
+  const int64_t count = job.count;
+  const int64_t num_ranges = std::min<int64_t>(size(), count);
+  // A job of few tasks is left to the workers that are nearest to the caller.
+  if (worker >= num_ranges) return;
   int finished = 0;
-  for (int step = 0; step < num_runs && worker < num_runs; ++step) {
-    const int64_t owner = (worker + step) % num_runs, begin = count * owner / num_runs,
-                  end = count * (owner + 1) / num_runs;
-    const int64_t length = (end - begin - 1) / kMaxPieces + 1, num_pieces = (end - begin - 1) / length + 1;
-    for (int piece; (piece = claim(job, runs_[owner], int(num_pieces), step == 0)) >= 0;)
-      for (int64_t index = begin + piece * length; index < std::min(end, begin + (piece + 1) * length);
-           ++index, ++finished)
+  for (int distance = 0; distance < num_ranges; ++distance) {
+    const int64_t owner = (worker + distance) % num_ranges;
+    const int64_t begin = count * owner / num_ranges;
+    const int64_t end = count * (owner + 1) / num_ranges;
+    // Both quotients are rounded up. No range is empty.
+    const int64_t piece_tasks = (end - begin - 1) / kMaxPieces + 1;
+    const int64_t num_pieces = (end - begin - 1) / piece_tasks + 1;
+    while (true) {
+      const int piece = claim(job, ranges_[owner], int(num_pieces), /*from_front=*/distance == 0);
+      if (piece < 0) break;
+      const int64_t first = begin + piece * piece_tasks;
+      for (int64_t index = first; index < std::min(end, first + piece_tasks); ++index) {
         call_(task_, int(index), worker);
+        ++finished;
+      }
+    }
   }
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Pool::serve(int worker) {
-  for (Job seen{};;) {
+  Job seen{};
+  while (true) {
     const auto posted = [&] { return job_.load() != seen; };
     if (!spin_until(size(), posted)) {
       std::unique_lock lock(mutex_);

@@ -10,17 +10,17 @@
 
 namespace braid {
 
-// Each worker has a run of consecutive tasks, so that it reads memory in order, and steals from the ends of the others'
-// runs when its own is done. A job is over when its tasks are, whoever did them: a worker that is asleep or has lost
-// its core holds nobody up. Posting a job writes one cache line, however many workers there are. One thread at a time
-// may call `run`.
+// Each worker has a range of consecutive tasks, so that it reads memory in order, and steals from the ends of the
+// others' ranges when its own is done. A job is over when its tasks are, whoever did them: a worker that is asleep or
+// has lost its core holds nobody up. Posting a job writes one cache line, however many workers there are. One thread at
+// a time may call `run`.
 class Pool {
  public:
   // `cpus` is empty, or lists those that each worker may run on. The caller stays where it is.
   explicit Pool(int num_threads, const std::vector<std::vector<int>>& cpus = {});
   ~Pool() { stop(); }
 
-  int size() const { return int(runs_.size()); }
+  int size() const { return int(ranges_.size()); }
 
   // Calls task(index, worker) for every index below `count`. A task must not throw.
   template <class Task>
@@ -35,33 +35,40 @@ class Pool {
   }
 
  private:
+  // One call of `run`.
   struct alignas(8) Job {
-    uint32_t number, count;
+    uint32_t number;  // counts the jobs that have been posted
+    uint32_t count;   // of its tasks
     bool operator==(const Job&) const = default;
   };
 
-  // How many pieces of a run are taken from each end. They are zero for any later job.
+  // The numbers of pieces that one job has taken from each end of a range. For any later job they count as zero.
   struct alignas(8) Claims {
     uint32_t job;
     uint16_t front, back;
   };
 
-  struct alignas(128) Run {
+  struct alignas(128) Range {
     std::atomic<Claims> claims{};
   };
 
-  int claim(Job job, Run& run, int num_pieces, bool from_front);  // -1 when none is left
+  // Takes a piece from one end of a range. Returns its number, or -1 when none is left.
+  int claim(Job job, Range& range, int num_pieces, bool from_front);
+  // Publishes a job of `count` tasks, and wakes the workers that sleep.
   void post(int count);
+  // Posts a job, takes part in it as worker zero, and waits for its last task.
   void post_and_work(int count);
+  // Runs the tasks of a worker's own range, and then those that it can steal.
   void work(Job job, int worker);
+  // Waits for each job and works on it, until the pool stops.
   void serve(int worker);
   void stop();
 
-  std::vector<Run> runs_;
+  std::vector<Range> ranges_;
   std::vector<std::thread> threads_;
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<Job> job_{};
-  // Read only after a claim, which proves that the job is still open.
+  // These two are read only after a claim, which proves that the job is still open.
   const void* task_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
   std::atomic<int> num_asleep_{0};

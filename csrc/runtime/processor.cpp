@@ -1,3 +1,4 @@
+// Asks the processor for its instruction sets and its maker.
 #include "runtime/processor.h"
 
 #if defined(__aarch64__) && defined(__linux__)

@@ -1,3 +1,4 @@
+// What the kernels need to know of the processor that they run on.
 #pragma once
 
 #include <string>
@@ -5,12 +6,12 @@
 
 namespace braid {
 
-// The modules that this processor can run, best first. Only the portable module may be asked.
+// Returns the modules that this processor can run, best first. Only the portable module may be asked.
 std::vector<std::string> supported_instruction_sets();
 
 bool is_amd();
 
-// How far ahead to ask for each of this many streams from memory.
+// Returns how many bytes ahead to prefetch each of this many streams from memory.
 size_t prefetch_bytes(int num_streams);
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// The checks that let ops index by a batch's arrays without checking them again.
 #include "runtime/step.h"
 
 namespace braid {
@@ -8,7 +9,8 @@ void Batch::check() const {
   require(row_starts.front() == 0 && row_starts.back() == num_rows(), "the sequences must cover the rows");
   require(page_starts.front() == 0 && size_t(page_starts.back()) == pages.size(), "the tables must cover the pages");
   for (int sequence = 0; sequence < num_sequences(); ++sequence) {
-    const int begin = row_starts[sequence], end = row_starts[sequence + 1];
+    const int begin = row_starts[sequence];
+    const int end = row_starts[sequence + 1];
     require(begin < end && end <= num_rows(), "every sequence has rows of its own");
     require(positions[begin] >= 0 && positions[begin] < 1 << 30, "a position is out of range");
     for (int row = begin + 1; row < end; ++row)

@@ -23,13 +23,15 @@ class Tensor {
   size_t stride() const { return round_up(width_, 32); }  // products write 32 columns at a time
   float* row(size_t index) const { return data_ + index * stride(); }
 
+  // Sets the row count. The values are undefined afterwards.
   void resize(int rows) {
     data_ = memory_.reserve<float>(rows * stride());
     rows_ = rows;
   }
 
  private:
-  int width_, rows_ = 0;
+  int width_;
+  int rows_ = 0;
   float* data_ = nullptr;
   Scratch memory_;
 };
@@ -61,12 +63,14 @@ struct Batch {
 
   int num_rows() const { return int(token_ids.size()); }
   int num_sequences() const { return int(row_starts.size()) - 1; }
+
+  // Throws unless the rows, positions and page tables agree with one another.
   void check() const;
 
   // Throws unless a tensor with this many rows can be in that row space.
   void check_rows(int count, Rows rows) const;
 
-  // The token that a row stands for, in a tensor with a row for each token or for each logit row.
+  // Returns the token that a row stands for, in a tensor with a row for each token or for each logit row.
   int token_of(Rows rows, int row) const { return rows == Rows::kLogits ? logit_rows[row] : row; }
 };
 
@@ -75,24 +79,36 @@ struct Tally {
   double seconds = 0, bytes = 0, operations = 0;
 };
 
+// The working memory that ops share. Nothing in it outlives the op that wrote it.
+struct ScratchBuffers {
+  Scratch primary;           // the first that any op takes; a product keeps its quantized inputs here
+  Scratch secondary;         // for an op that needs two; an MLP keeps its inner activations here, as floats
+  Scratch inner_groups;      // an MLP's inner activations, quantized
+  Scratch expert_outputs;    // a row for each assignment of a token to an expert
+  Scratch reordered;         // an MLP's inputs in the column order of `gate`, and later those of `down`
+  Scratch reordered_for_up;  // an MLP's inputs in the column order of `up`
+};
+
 // The threads and working memory that the ops of one backend share.
 struct Workspace {
   Workspace(int num_threads, const std::vector<std::vector<int>>& cpus) : pool(num_threads, cpus) {}
 
   Pool pool;
-  Scratch scratch[6];  // an op may use any of these; nothing in them outlives it
-  Tally tally;         // of the op that is running
+  ScratchBuffers scratch;
+  Tally tally;  // of the op that is running
 
   // Calls body(row) for all rows, on several threads only when there is enough work to pay for them.
   template <class Body>
   void for_rows(int rows, int width, const Body& body) {
-    const int per_task = ceil_div(8192, width);
+    constexpr int kNumbersPerTask = 8192;
+    const int per_task = ceil_div(kNumbersPerTask, width);
     pool.run(ceil_div(rows, per_task), [&](int task, int) {
       for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
     });
   }
 };
 
+// One operation of a recorded pass. It holds its own tensors and weights.
 struct Op {
   std::function<void(Workspace&, const Batch&)> run;
 };

@@ -8,8 +8,10 @@ namespace braid {
 // Rounds twice here, since an emulated fused product is some twenty times slower.
 BRAID_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
+// Returns whether a comparison holds in any lane.
 BRAID_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
+// Each load reads kLanes narrow numbers and widens them to a lane each.
 BRAID_INLINE U32 load_u8(const void* from) {
   using Narrow = uint8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Narrow>(from), U32);
@@ -23,9 +25,10 @@ BRAID_INLINE U32 load_u16(const void* from) {
 BRAID_INLINE F32 load_half(const void* from) { return half_to_float(load_u16(from)); }
 BRAID_INLINE I32 load_i8(const void* from) { return I32(load_u8(from) << 24) >> 24; }
 
-// Each E4M3 number divided by 256, which is what its bits mean in a binary16. The two NaN codes are finite here.
+// Loads E4M3 numbers divided by 256, which is what their bits mean in a binary16. The two NaN codes are finite here.
 BRAID_INLINE F32 load_e4m3(const void* from) { return half_to_float(U32(load_i8(from)) << 7 & 0xbfff); }
 
+// Returns the table's entry for each lane's index.
 BRAID_INLINE U32 gather(const uint32_t* table, U32 indices) {
   return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
@@ -39,6 +42,7 @@ BRAID_INLINE void store_half(Half* to, F32 value) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = Half(bits[lane]);
 }
 
+// Narrows each lane to a byte. The values must fit.
 BRAID_INLINE void store_i8(int8_t* to, I32 value) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(value[lane]);
 }
@@ -63,13 +67,13 @@ BRAID_INLINE U32 dot_small(U32 sums, U32 codes, U32 inputs) {
              (U16(codes) >> 8) * detail::high_signed(inputs));
 }
 
-// A lane for dot_small to start from, and its value in the end.
+// small_sum makes a lane for dot_small to start from, and finish_small returns each lane's value in the end.
 BRAID_INLINE uint32_t small_sum(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
 BRAID_INLINE I32 finish_small(U32 sums) { return (I32(sums << 16) >> 16) + (I32(sums) >> 16); }
 
 inline constexpr int kSignedExcess = 0;
 
-// The same in 32 bits for signed codes, to each of which kSignedExcess is added. No input is -128.
+// Adds the products of four signed codes and inputs, in 32 bits. Each code gains kSignedExcess. No input is -128.
 BRAID_INLINE U32 dot_signed(U32 sums, U32 codes, U32 inputs) {
   using namespace detail;
   return sums +

@@ -28,7 +28,7 @@ constexpr Integer round_up(Integer value, std::type_identity_t<Integer> unit) {
   return ceil_div(value, unit) * unit;
 }
 
-// Both give `b` where `a` is NaN.
+// `max` and `min` return `b` where `a` is NaN.
 BRAID_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 BRAID_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 BRAID_INLINE F32 abs(F32 value) { return F32(U32(value) & 0x7fffffff); }
@@ -49,7 +49,7 @@ BRAID_INLINE auto reduce(Vector value, Combine combine) {
     for (int lane = 0; lane < kLanes; ++lane) partner[lane] = value[lane ^ distance];
     value = combine(value, partner);
   }
-  return +value[0];
+  return +value[0];  // the plus makes a value of what may be a reference to a lane
 }
 
 template <class Vector>
@@ -61,7 +61,7 @@ BRAID_INLINE float reduce_max(F32 value) {
   return reduce(value, [](F32 a, F32 b) BRAID_LAMBDA { return max(a, b); });
 }
 
-// The first `count` floats, or a whole vector if there are more. Tails thus take the same arithmetic as the rest.
+// Loads the first `count` floats, or a whole vector if there are more. Tails thus take the arithmetic of the rest.
 BRAID_INLINE F32 load_upto(const float* from, int count, float filler = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
@@ -70,9 +70,12 @@ BRAID_INLINE F32 load_upto(const float* from, int count, float filler = 0) {
   return value;
 }
 
+// Stores the first `count` lanes, or all if there are fewer.
 BRAID_INLINE void store_upto(float* to, int count, F32 value) {
-  if (count >= kLanes) [[likely]]
-    return store(to, value);
+  if (count >= kLanes) [[likely]] {
+    store(to, value);
+    return;
+  }
   for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
@@ -84,6 +87,7 @@ BRAID_INLINE I32 round_to_int(F32 value) { return I32(U32(value + kRounder) - U3
 // The only exponential in the kernels: within 3e-7 relatively, 0 below -80 and constant above 88. The early zero
 // keeps slow subnormal numbers out of later products.
 BRAID_INLINE F32 exp(F32 x) {
+  // exp(x) = 2^power * exp(rest), where power is the integer nearest to x / ln 2, and exp(rest) is a Taylor series.
   const F32 bounded = min(splat(88), max(splat(-80), x));
   const F32 shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
   const F32 power = shifted - kRounder;
@@ -99,7 +103,7 @@ BRAID_INLINE float exp(float x) { return exp(splat(x))[0]; }
 BRAID_INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
 BRAID_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
 
-// x times the normal distribution's function, by formula 7.1.26 of Abramowitz and Stegun.
+// Returns x times the normal distribution's function, by formula 7.1.26 of Abramowitz and Stegun.
 BRAID_INLINE F32 gelu(F32 x) {
   const F32 t = 1 / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1));
   F32 series = splat(1.061405429f);
@@ -110,16 +114,19 @@ BRAID_INLINE F32 gelu(F32 x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// Returns GELU's approximation by tanh, written with (1 + tanh(y)) / 2 = sigmoid(2 y).
 BRAID_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x)); }
 
-// The nearest E4M3 code, or the largest finite one.
+// Returns the nearest E4M3 code, or the largest finite one.
 BRAID_INLINE I32 round_to_e4m3(F32 value) {
   const U32 magnitude = U32(min(abs(value), splat(448)));
+  // A normal number has its exponent's bias moved from 127 to 7, and its mantissa rounded to 3 bits, ties to even.
   const U32 normal = (magnitude - (120 << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
   const I32 code = magnitude < (121 << 23) ? round_to_int(F32(magnitude) * 512) : I32(normal);
   return code | (I32(value) >> 31 << 7);
 }
 
+// Returns the sum of the squares. Each lane sums its own in order, and then the lanes are folded.
 BRAID_INLINE float sum_of_squares(const float* values, int count) {
   F32 sums{};
   for (int at = 0; at < count; at += kLanes) {

@@ -12,6 +12,7 @@
 
 namespace braid {
 
+// The 32-bit lanes of a vector, and the number of vector registers.
 #if defined(BRAID_AVX512)
 inline constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(BRAID_AVX2)
@@ -68,10 +69,12 @@ BRAID_INLINE F32 splat(float value) { return value - F32{}; }
 BRAID_INLINE U32 splat_word(const void* from) { return load<uint32_t>(from) + U32{}; }
 BRAID_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
-// From a binary16 in the low half of each lane.
+// Converts the binary16 in the low half of each lane.
 BRAID_INLINE F32 half_to_float(U32 bits) {
   const U32 magnitude = bits & 0x7fff;
-  const U32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? U32{} + (224 << 23) : U32{} + (112 << 23));
+  // The exponent's bias moves from 15 to 127. An exponent of all ones, as in infinity and NaN, stays all ones.
+  const U32 rebias = magnitude >= 0x7c00 ? U32{} + (224 << 23) : U32{} + (112 << 23);
+  const U32 normal = (magnitude << 13) + rebias;
   const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
   return F32((magnitude < 0x400 ? subnormal : normal) | (bits >> 15 << 31));
 }

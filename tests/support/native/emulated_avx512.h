@@ -14,11 +14,13 @@
 
 namespace emulated {
 
+// Returns a vector's bytes as an array of items.
 template <class Item, class Vector>
 auto items(Vector vector) {
   return std::bit_cast<std::array<Item, sizeof vector / sizeof(Item)>>(vector);
 }
 
+// Returns the vector whose item i is lane(i).
 template <class Vector, class Item, class Lane>
 Vector build(Lane lane) {
   std::array<Item, sizeof(Vector) / sizeof(Item)> result;
@@ -36,8 +38,10 @@ template <class Vector, class From, class To>
 }
 
 [[gnu::noinline]] inline int signs(__m512i vector) {
-  int mask = 0, bit = 0;
-  for (const int32_t item : items<int32_t>(vector)) mask |= (item < 0) << bit++;
+  const auto all = items<int32_t>(vector);
+  int mask = 0;
+  for (size_t at = 0; at < all.size(); ++at)
+    if (all[at] < 0) mask |= 1 << at;
   return mask;
 }
 

@@ -11,10 +11,19 @@ int main() {
     braid::Pool pool(num_threads);
     std::vector<int> counts(5000), expected(5000), by_worker(num_threads);
     for (int job = 0; job < 3000; ++job) {
-      const int count = random() % (job % 100 ? 40 : counts.size());
-      pool.run(count, [&](int index, int worker) { ++counts[index], ++by_worker[worker]; });
-      for (int index = 0; index < count; ++index)
-        if (counts[index] != ++expected[index]) return std::puts("a task did not run exactly once"), 1;
+      const size_t limit = job % 100 == 0 ? counts.size() : 40;
+      const int count = random() % limit;
+      pool.run(count, [&](int index, int worker) {
+        ++counts[index];
+        ++by_worker[worker];
+      });
+      for (int index = 0; index < count; ++index) {
+        ++expected[index];
+        if (counts[index] != expected[index]) {
+          std::puts("a task did not run exactly once");
+          return 1;
+        }
+      }
       if (job % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
     }
   }
