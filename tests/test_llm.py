@@ -207,7 +207,7 @@ def test_the_checkpoints_sampling_defaults_serve_when_none_are_given(saved, tmp_
         (tiny.as_prompt([1.5]), {}, "prompt token id"),
         ("a", {"logit_bias": {300: 1}}, "logit_bias"),
         ("a", {"temperature": float("nan")}, "temperature"),
-        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"top_p": -0.1}, "top_p"),
         ("a", {"max_tokens": 0}, "max_tokens"),
         ("a", {"logprobs": 2**40}, "logprobs"),
         ("a", {"stop": [""]}, "stop"),

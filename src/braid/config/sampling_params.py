@@ -60,6 +60,10 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None  # or a mapping with its fields
+    thinking_token_budget: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         """Checks every field, and brings it into one form: plain numbers, and lists for `stop` and `stop_token_ids`."""
@@ -73,7 +77,7 @@ class SamplingParams:
     def _check_numbers(self) -> None:
         self.n = check.integer("n", self.n, low=1, high=MAX_CHOICES)
         self.temperature = check.number("temperature", self.temperature, low=0, high=1e6)
-        self.top_p = check.number("top_p", self.top_p, low=1e-30, high=1)
+        self.top_p = check.number("top_p", self.top_p, low=0, high=1)
         self.top_k = check.integer("top_k", self.top_k, low=-1)
         self.min_p = check.number("min_p", self.min_p, low=0, high=1)
         self.presence_penalty = check.number("presence_penalty", self.presence_penalty, low=-2, high=2)

@@ -11,6 +11,9 @@ from braid.config.sampling_params import SamplingParams
 from braid.core.draw import Draw, Logprobs, Sample
 from braid.engine.embeds import PromptEmbeds
 
+MAX_PRIORITY = 2**63 - 1  # the highest that a caller may give, and the negative of the lowest
+IDLE_PRIORITY = MAX_PRIORITY + 1  # of work that runs only while nothing else does
+
 _GREEDY_BELOW = 1e-5  # a lower temperature is taken as zero
 _MAX_TOP_K = 2**30  # more than any vocabulary has, and within a 32-bit integer
 _NOISE_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads consecutive positions over all bits
@@ -51,7 +54,14 @@ class Sequence:
         cache_salt: str = "",
         prompt_embeds: PromptEmbeds | None = None,
         has_prompt_ids: bool = True,
+        request_id: str = "",
+        priority: int = 0,
+        is_prefill_only: bool = False,
     ) -> None:
+        """A sequence that `is_prefill_only` reads its prompt, and then ends for its length without a reply."""
+        self.request_id = request_id  # the same for all of a request's choices
+        self.priority = priority  # lower goes first
+        self.is_paused = False  # set from outside, on the engine's thread, while its reader lags behind
         self.token_ids = list(prompt)
         self.num_prompt_tokens = len(prompt)
         self.num_placeholders = 0 if has_prompt_ids else len(prompt)  # leading ids that stand for no token
@@ -59,7 +69,9 @@ class Sequence:
         self.params = params
         self.constraint = constraint
         self.max_length = max_length  # of prompt and reply together
-        if params.max_tokens is not None:
+        if is_prefill_only:
+            self.max_length = len(prompt)
+        elif params.max_tokens is not None:
             self.max_length = min(max_length, len(prompt) + params.max_tokens)
 
         # The prefix cache knows each position by its key id. Without embeddings, these are the same list as the tokens.
@@ -124,9 +136,10 @@ class Sequence:
         if params.presence_penalty or params.frequency_penalty:
             penalties = self._penalties(assumed)
 
+        is_greedy = params.temperature < _GREEDY_BELOW or params.top_p == 0
         return Draw(
-            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
-            top_p=params.top_p,
+            temperature=0.0 if is_greedy else params.temperature,
+            top_p=1.0 if is_greedy else params.top_p,
             min_p=params.min_p,
             top_k=min(params.top_k, _MAX_TOP_K),
             key=(self._noise_key + position * _NOISE_KEY_STEP) % 2**64,
@@ -156,6 +169,9 @@ class Sequence:
         if position + 1 < self.num_prompt_tokens:
             if logprobs is not None:
                 self.prompt_logprobs.append(logprobs)
+            return
+        if self.max_length == self.num_prompt_tokens:
+            self.finish_reason = "length"
             return
 
         if logprobs is not None:

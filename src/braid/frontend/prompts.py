@@ -12,6 +12,7 @@ from braid.checkpoint import Config
 from braid.config.sampling_params import SamplingParams
 from braid.core import validation as check
 from braid.engine import PromptEmbeds, Sequence
+from braid.engine.sequence import MAX_PRIORITY
 from braid.errors import BraidError, ContextLengthError
 from braid.frontend.embeds import read_embeds
 from braid.frontend.request import Request
@@ -118,10 +119,13 @@ class PromptReader:
         *,
         tool_rule: ToolRule | None = None,
         kept_markers: Iterable[str] = (),
+        priority: int = 0,
+        is_prefill_only: bool = False,
     ) -> Request:
         """Checks a prompt and its parameters, and returns the request that an engine can run.
 
-        The control tokens among `kept_markers` stay in the reply's text, for a parser to find.
+        The control tokens among `kept_markers` stay in the reply's text, for a parser to find. A caller's
+        `priority` must have passed `check_priority`. A request that `is_prefill_only` generates nothing.
         """
         params = self._own_params(params)
         given = self._read(prompt)
@@ -133,6 +137,7 @@ class PromptReader:
             constraint = self._constraint(params, tool_rule, given.start, token_ids)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         cache_salt = _hashed_salt(given.cache_salt)
+        request_id = str(next(self._request_ids))
         sequences = [
             Sequence(
                 token_ids,
@@ -145,6 +150,9 @@ class PromptReader:
                 cache_salt=cache_salt,
                 prompt_embeds=given.embeds,
                 has_prompt_ids=given.has_token_ids,
+                request_id=request_id,
+                priority=priority,
+                is_prefill_only=is_prefill_only,
             )
             for index in range(params.n)
         ]
@@ -152,7 +160,7 @@ class PromptReader:
         skipped: set[int] = set()
         if codec is not None and params.skip_special_tokens:
             skipped = _control_tokens_except(codec, kept_markers)
-        return Request(str(next(self._request_ids)), given.text, sequences, codec=codec, skipped=skipped)
+        return Request(request_id, given.text, sequences, codec=codec, skipped=skipped)
 
     def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
         """Returns the tokens as a list of ids in the vocabulary. `name` is what an error calls one of them."""
@@ -254,6 +262,11 @@ class PromptReader:
         from braid.text.constraint import Vocabulary
 
         return Vocabulary(self.text.codec, self.vocab_size, self._eos_tokens)
+
+
+def check_priority(priority: object) -> int:
+    """Checks a priority that a caller has given."""
+    return check.integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
 
 
 def _is_prompt_dict(fields: object) -> bool:

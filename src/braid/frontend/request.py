@@ -130,6 +130,11 @@ class Request:
         return all(choice.finish_reason for choice in self.choices)
 
     @property
+    def num_cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache. Any thread may ask, at any time."""
+        return self._first_sequence.num_cached_tokens or 0
+
+    @property
     def has_news(self) -> bool:
         """Whether there is anything to report. The first report waits for the first choice, which scores the prompt."""
         if not self._has_reported:
@@ -150,7 +155,7 @@ class Request:
             prompt_logprobs=prompt_logprobs,
             outputs=[choice.report(self._spell) for choice in self.choices if choice.has_news],
             finished=self.finished,
-            num_cached_tokens=self._first_sequence.num_cached_tokens or 0,
+            num_cached_tokens=self.num_cached_tokens,
         )
 
     def _prompt_logprobs(self) -> list[Mapping[int, Logprob] | None] | None:
