@@ -4,6 +4,7 @@ Callers send *commands* to the engine's thread through a queue. That thread send
 """
 
 import asyncio
+import itertools
 import logging
 import threading
 import weakref
@@ -21,8 +22,9 @@ from braid.frontend.tracker import RequestTracker
 logger = logging.getLogger("braid")
 
 Report = tuple[int, RequestOutput]  # with the request's index among those that were submitted together
-_Inbox = asyncio.Queue[Report | Exception]
-_Mail = list[tuple[_Inbox, Report | Exception]]
+_Mail = list[tuple["Subscription", Report | Exception]]
+
+_MAX_UNREAD_VALUES = 4096  # tokens and logprobs, beyond which a subscription may pause its requests
 
 
 class Subscription:
@@ -31,12 +33,15 @@ class Subscription:
     It exists before its requests do, because they take a while to prepare and an abort may come meanwhile.
     """
 
-    def __init__(self, thread: "_EngineThread") -> None:
+    def __init__(self, thread: "_EngineThread", *, pauses_unread: bool) -> None:
         self._thread = thread
+        self._pauses_unread = pauses_unread
         self._is_aborted = False
+        self._is_paused = False
+        self._inbox: asyncio.Queue[Report | Exception] = asyncio.Queue()
+        self._num_unread_values = 0
         self.requests: list[Request] = []
         self.loop = asyncio.get_running_loop()
-        self.inbox: _Inbox = asyncio.Queue()
 
     def submit(self, requests: list[Request]) -> None:
         """Hands the requests to the engine. Call it once."""
@@ -51,13 +56,34 @@ class Subscription:
         if self.requests:
             self._thread.abort(self.requests)
 
+    def deliver(self, item: Report | Exception) -> None:
+        """Takes a report or an error from the engine's thread. It runs on the subscription's event loop."""
+        if self._pauses_unread and not self._is_paused and self._num_unread_values > _MAX_UNREAD_VALUES:
+            self._set_paused(True)
+        if not isinstance(item, Exception):
+            self._num_unread_values += self._num_values(item)
+        self._inbox.put_nowait(item)
+
+    def _num_values(self, report: Report) -> int:
+        """Counts a report's new tokens and their logprobs, as a measure of its memory."""
+        index, output = report
+        num_logprobs = self.requests[index].choices[0].sequence.params.logprobs or 0
+        return sum(len(choice.token_ids) for choice in output.outputs) * (1 + max(num_logprobs, 0))
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        self._thread.set_paused(self.requests, is_paused)
+
     async def __aiter__(self) -> AsyncIterator[Report]:
         num_unfinished = len(self.requests)
         while num_unfinished:
-            item = await self.inbox.get()
+            item = await self._inbox.get()
             if isinstance(item, Exception):
                 raise item
             _, output = item
+            self._num_unread_values -= self._num_values(item)
+            if self._is_paused and self._num_unread_values <= _MAX_UNREAD_VALUES // 2:
+                self._set_paused(False)
             if output.finished:
                 num_unfinished -= 1
             yield item
@@ -75,9 +101,17 @@ class BackgroundDriver:
     def is_alive(self) -> bool:
         return self._thread.is_alive
 
-    def subscribe(self) -> Subscription:
-        """Returns a subscription on the running event loop, to submit requests through."""
-        return Subscription(self._thread)
+    @property
+    def turn(self) -> int | None:
+        """The number of the step or the commands that the thread is busy with, or None while it has no work."""
+        return self._thread.turn
+
+    def subscribe(self, *, pauses_unread: bool = False) -> Subscription:
+        """Returns a subscription on the running event loop, to submit requests through.
+
+        With `pauses_unread`, its requests get no further tokens while many of their reports have not been read.
+        """
+        return Subscription(self._thread, pauses_unread=pauses_unread)
 
     def reset_prefix_cache(self) -> None:
         """Evicts the cached prefixes, before any later request is looked up."""
@@ -86,6 +120,14 @@ class BackgroundDriver:
     def metrics(self) -> list[Metric]:
         """Returns the metrics as of the last step."""
         return list(self._thread.metrics)
+
+    def abandon(self, reason: str) -> None:
+        """Fails all requests with this reason at once, without the help of a thread that may never answer."""
+        self._thread.abandon(reason)
+
+    def stop_within(self, seconds: float) -> bool:
+        """Asks the thread to stop after its step, and returns whether it has done so in this time."""
+        return self._thread.stop(seconds)
 
     def close(self) -> None:
         """Stops the thread. Requests that are still running fail."""
@@ -98,6 +140,9 @@ class _EngineThread:
     def __init__(self, tracker: RequestTracker) -> None:
         self.metrics = tracker.metrics()  # the thread replaces the list, and never changes it
         self.is_alive = True
+        self.turn: int | None = None
+        self._turns = itertools.count()
+        self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()  # guarded by the lock
         self._commands: SimpleQueue[Callable[[_Stepper], None] | None] = SimpleQueue()  # None: stop
         self._lock = threading.Lock()  # no submission gets into the queue once `is_alive` is false
         # Only the thread holds the stepper, and with it the engine, which is therefore freed when the thread ends.
@@ -109,20 +154,34 @@ class _EngineThread:
         with self._lock:
             if not self.is_alive:
                 raise EngineError("the engine is closed")
+            self._subscriptions.add(subscription)
             self._commands.put(partial(_Stepper.add, subscription=subscription))
 
     def abort(self, requests: list[Request]) -> None:
         self._commands.put(partial(_Stepper.abort, requests=requests))
 
+    def set_paused(self, requests: list[Request], is_paused: bool) -> None:
+        self._commands.put(partial(_Stepper.set_paused, requests=requests, is_paused=is_paused))
+
     def reset_prefix_cache(self) -> None:
         self._commands.put(_Stepper.reset_prefix_cache)
 
-    def stop(self) -> None:
+    def abandon(self, reason: str) -> None:
+        """Takes no more submissions, and sends every subscription an error. One that has finished never reads it."""
+        with self._lock:
+            self.is_alive = False
+            subscriptions = list(self._subscriptions)
+        for subscription in subscriptions:
+            _send(subscription.loop, [(subscription, EngineError(reason))])
+
+    def stop(self, seconds: float | None = None) -> bool:
+        """Ends the thread, and returns whether it has ended within these seconds."""
         with self._lock:
             self.is_alive = False
             self._commands.put(None)
         if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
-            self._thread.join()
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _set_metrics(self, metrics: list[Metric]) -> None:
         self.metrics = metrics
@@ -136,11 +195,13 @@ class _EngineThread:
                         break
                     stepper.publish()  # aborts, and the gauges of what has just arrived, do not wait for a step
                 if stepper.has_work:
+                    self.turn = next(self._turns)
                     stepper.step()
                     stepper.publish()
-        finally:
-            with self._lock:
-                self.is_alive = False
+        except BaseException:  # a panic in a library's Rust is no `Exception`
+            self.abandon("the engine's thread has died; the log has the cause")
+            logger.exception("the engine's thread has died")
+        else:
             while not self._commands.empty():
                 self._obey(stepper)
             stepper.fail_all("the engine has shut down")
@@ -148,7 +209,9 @@ class _EngineThread:
 
     def _obey(self, stepper: "_Stepper") -> bool:
         """Waits for a command, and carries out all that are queued. Returns False when it is time to stop."""
+        self.turn = None
         while (command := self._commands.get()) is not None:
+            self.turn = next(self._turns)
             command(stepper)
             if self._commands.empty():
                 return True
@@ -162,12 +225,13 @@ class _Stepper:
         self._tracker = tracker
         self._set_metrics = set_metrics
         self._open: dict[Request, tuple[Subscription, int]] = {}  # requests whose end has not been reported
+        self._paused: set[Request] = set()  # those of them that wait for their reader
         self._touched: list[Request] = []  # those that may have news; `_open` may be far longer
         self._outbox: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._open) or self._tracker.engine.has_work
+        return len(self._open) > len(self._paused) or self._tracker.engine.has_work
 
     def add(self, subscription: Subscription) -> None:
         for index, request in enumerate(subscription.requests):
@@ -179,6 +243,17 @@ class _Stepper:
             if request in self._open:
                 self._tracker.abort(request)
                 self._touched.append(request)
+
+    def set_paused(self, requests: list[Request], is_paused: bool) -> None:
+        for request in requests:
+            if request not in self._open:
+                continue
+            for choice in request.choices:
+                choice.sequence.is_paused = is_paused
+            if is_paused:
+                self._paused.add(request)
+            else:
+                self._paused.discard(request)
 
     def reset_prefix_cache(self) -> None:
         self._tracker.engine.reset_prefix_cache()
@@ -197,6 +272,7 @@ class _Stepper:
         """Aborts every open request, and posts an `EngineError` to its subscription."""
         failed = self._open
         self._open = {}
+        self._paused.clear()
         for subscription, _ in failed.values():
             self._post(subscription, EngineError(message))
         for request in failed:
@@ -211,9 +287,7 @@ class _Stepper:
                 self._report(request)
         self._set_metrics(self._tracker.metrics())
         while self._outbox:
-            event_loop, mail = self._outbox.popitem()
-            with suppress(RuntimeError):  # the event loop has closed
-                event_loop.call_soon_threadsafe(_deliver, mail)
+            _send(*self._outbox.popitem())
 
     def _report(self, request: Request) -> None:
         subscription, index = self._open[request]
@@ -222,14 +296,24 @@ class _Stepper:
         except BraidError as error:
             self._post(subscription, error)
             self._tracker.abort(request)
+        except Exception:
+            logger.exception("a request's results could not be written")
+            self._post(subscription, EngineError("the results could not be written; the log has the cause"))
+            self._tracker.abort(request)
         if request.finished:
             del self._open[request]
+            self._paused.discard(request)
 
     def _post(self, subscription: Subscription, item: Report | Exception) -> None:
-        self._outbox[subscription.loop].append((subscription.inbox, item))
+        self._outbox[subscription.loop].append((subscription, item))
+
+
+def _send(event_loop: asyncio.AbstractEventLoop, mail: _Mail) -> None:
+    with suppress(RuntimeError):  # the event loop has closed
+        event_loop.call_soon_threadsafe(_deliver, mail)
 
 
 def _deliver(mail: _Mail) -> None:
-    """Puts mail into its inboxes. It runs on their event loop."""
-    for inbox, item in mail:
-        inbox.put_nowait(item)
+    """Hands mail to its subscriptions. It runs on their event loop."""
+    for subscription, item in mail:
+        subscription.deliver(item)

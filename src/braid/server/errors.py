@@ -1,6 +1,7 @@
 """Errors in the forms that OpenAI's and Anthropic's clients read."""
 
 import logging
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from braid.errors import BraidError, ContextLengthError, EngineError
+from braid.server.request_log import without_quotations
 
 logger = logging.getLogger("braid")
 
 _TYPE_OF_STATUS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -31,6 +34,11 @@ class ApiError(Exception):
     param: str | None = None  # the field at fault
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def reason(self) -> str:
+        """The message as the log may have it."""
+        return without_quotations(self.message)
 
     @classmethod
     def unavailable(cls, message: str) -> "ApiError":
@@ -63,7 +71,9 @@ class ApiError(Exception):
             return cls(400, str(error))
         if isinstance(error, EngineError):
             return cls.unavailable(str(error))
-        logger.error("a request failed", exc_info=error)
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        cause = f"{type(error).__name__}: {without_quotations(str(error))}"
+        logger.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, cause)
         return cls(500, "internal error; the server's log has the cause")
 
     def body(self, path: str) -> dict[str, Any]:

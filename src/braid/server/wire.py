@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from braid.server.errors import ApiError
+from braid.server.request_log import current_entry
 from braid.server.service import Service
 
 MAX_CHOICES = 128
@@ -20,6 +22,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_ITEMS = 2**14  # messages, parts of one, tools or biases
 PING_SECONDS = 10
+_TURN_SECONDS = 0.02  # for which one stream may keep the event loop
 _ID_DIGITS = 24
 
 
@@ -135,33 +138,64 @@ def json_response(data: Any) -> Response:
     return Response(encode(data), media_type="application/json")
 
 
-class EventStream(Response):
-    """A response of server-sent events. Comments keep it alive, and an error event ends it if its events fail."""
+def _comment() -> str:
+    return ": ping\n\n"
 
-    def __init__(self, events: AsyncIterator[str], on_error: Callable[[ApiError], str]) -> None:
+
+class EventStream(Response):
+    """A response of server-sent events. It is kept alive while it is silent, and an error event ends it if it fails."""
+
+    def __init__(
+        self,
+        events: AsyncIterator[str],
+        on_error: Callable[[ApiError], str],
+        keep_alive: Callable[[], str] = _comment,
+    ) -> None:
+        """`on_error` writes an error as the protocol's last events, and `keep_alive` what is sent after a silence."""
         self.status_code = 200
         self.background = None
         self._events = events
-        self._on_error = on_error  # writes an error as the protocol's last events
+        self._on_error = on_error
+        self._keep_alive = keep_alive
+        self._silent_since: float | None = None  # None while an event is being sent
         self.init_headers({"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(text: str, is_last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
-
-        async def ping() -> None:
-            while True:
-                await asyncio.sleep(PING_SECONDS)
-                await write(": ping\n\n")
-
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        pinger = asyncio.create_task(ping())
+        pinger = asyncio.create_task(self._ping(send))
         ending = ""
         try:
-            async for text in self._events:
-                await write(text)
+            await self._send_events(send)
         except Exception as error:
-            ending = self._on_error(ApiError.of(error))
+            api_error = ApiError.of(error)
+            current_entry().note_ending(f"failed: {api_error.reason}")
+            ending = self._on_error(api_error)
         finally:
             pinger.cancel()
-        await write(ending, is_last=True)
+        await _write(send, ending, is_last=True)
+
+    async def _send_events(self, send: Send) -> None:
+        """Sends the events. Neither a backlog of them nor a fast reader ever waits, so it lets other tasks run."""
+        turn_began = time.monotonic()
+        self._silent_since = turn_began
+        async for text in self._events:
+            self._silent_since = None
+            await _write(send, text)
+            if time.monotonic() - turn_began > _TURN_SECONDS:
+                await asyncio.sleep(0)
+                turn_began = time.monotonic()
+            self._silent_since = time.monotonic()
+
+    async def _ping(self, send: Send) -> None:
+        """Breaks each silence of `PING_SECONDS`."""
+        while True:
+            silence = 0.0 if self._silent_since is None else time.monotonic() - self._silent_since
+            if silence < PING_SECONDS:
+                await asyncio.sleep(PING_SECONDS - silence)
+            else:
+                self._silent_since = time.monotonic()
+                await _write(send, self._keep_alive())
+
+
+async def _write(send: Send, text: str, *, is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
