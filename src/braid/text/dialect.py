@@ -28,6 +28,11 @@ Start = Literal["thinking", "open", "answer"]
 Tools = Sequence[Mapping[str, Any]]  # as OpenAI has them: {"type": "function", "function": {"name", "parameters"}}
 
 
+def strict_names(tools: Tools) -> set[str]:
+    """Returns the names of the tools whose calls must fit their schemas even if the model is free not to call."""
+    return {tool["function"]["name"] for tool in tools if tool["function"].get("strict")}
+
+
 @dataclass(frozen=True)
 class Dialect:
     """The conventions of one chat template and its model."""

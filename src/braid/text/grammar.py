@@ -24,8 +24,8 @@ class ToolRule:
 
     tools: Tools
     dialect: Dialect
-    is_required: bool  # if not, the answer may be the structured output instead
-    is_single: bool  # there is at most one call
+    is_required: bool = False  # if not, the answer may be the structured output instead, or else free text
+    is_single: bool = False  # there is at most one call
 
 
 class Grammar:
