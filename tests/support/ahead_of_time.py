@@ -17,123 +17,173 @@ from triton.compiler import ASTSource
 
 from braid.backends import Setup
 from braid.backends.triton import TritonBackend, kernels, products
-from braid.backends.triton.kernels.sample import choose
 from braid.backends.triton.ops import TritonOps
+from braid.backends.triton.sample import choose_tokens
 from braid.backends.triton.weights import Matrix
 from braid.checkpoint import Checkpoint, Config, Weight, WeightStore
 from braid.checkpoint.formats import BF16, F16, F32, Format
 from braid.conformance.weights import FORMATS
-from braid.core.batch import Batch, CacheSpec, Rows
+from braid.core.batch import Batch, CacheSpec, Rows, Unit
+from braid.core.draw import Draw
 from braid.models import build_model
-from braid.ops import Hidden, KVState
+from braid.ops import Hidden, KVState, Linear, Mlp
 from braid.ops.sharding import RankLayout
 
-SHARED_MEMORY = {
-    80: 99 * 1024,
-    90: 227 * 1024,
-}  # of a block; the first is that of consumer cards, and less than an A100's
+# The shared memory of a block. That of sm_80 is the consumer cards', which is less than an A100's.
+MAX_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+WARP_THREADS = 32
 TYPES = {torch.float32: "fp32", torch.float64: "fp64", torch.int32: "i32", torch.int64: "i64", torch.uint8: "u8"}
 META = torch.device("meta")
 SHAPES = json.loads((Path(__file__).parents[2] / "benchmarks/shapes.json").read_text())
+PAGES_PER_SEQUENCE = 16
 
 
 class Compiler:
+    """Stands in for `kernels.launch`. It compiles each variant of a kernel once, and runs nothing."""
+
     def __init__(self, architecture):
-        self.architecture, self.shared = architecture, {}
+        self.architecture = architecture
+        self.shared_bytes = {}  # by the kernel's name and its constants
 
-    def __call__(self, kernel, grid, *arguments, num_warps=4, **named):
-        given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-        signature, constants, hints = {}, {}, {}
-        for number, parameter in enumerate(kernel.params):
-            name, value = parameter.name, given[parameter.name]
-            if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
-                signature[name], constants[name] = "constexpr", value
-                continue
-            is_tensor = isinstance(value, torch.Tensor)
-            signature[name] = "*" + TYPES[value.dtype] if is_tensor else "i32" if isinstance(value, int) else "fp32"
-            if is_tensor or (isinstance(value, int) and value % 16 == 0):
-                hints[number,] = [["tt.divisibility", 16]]
-        if all(grid) and (key := (kernel.__name__, repr(constants))) not in self.shared:
-            source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", self.architecture, 32)
-            self.shared[key] = triton.compile(source, target, {"num_warps": num_warps}).metadata.shared
-            assert self.shared[key] <= SHARED_MEMORY[self.architecture], (key, self.shared[key])
+    def __call__(self, kernel, grid, /, num_warps=4, **arguments):
+        assert arguments.keys() == set(kernel.arg_names), kernel.__name__
+        signature, constants, hints = specialize(kernel, arguments)
+        key = (kernel.__name__, repr(constants))
+        if not all(grid) or key in self.shared_bytes:
+            return
+        source = ASTSource(kernel, signature, constants, hints)
+        target = GPUTarget("cuda", self.architecture, WARP_THREADS)
+        self.shared_bytes[key] = triton.compile(source, target, {"num_warps": num_warps}).metadata.shared
+        assert self.shared_bytes[key] <= MAX_SHARED_BYTES[self.architecture], (key, self.shared_bytes[key])
 
 
-class Store(WeightStore):
+def specialize(kernel, arguments):
+    """Returns the signature, constants and hints that Triton derives from a launch's arguments."""
+    signature = {}
+    constants = {}
+    hints = {}
+    multiple_of_16 = [["tt.divisibility", 16]]
+    for number, parameter in enumerate(kernel.params):
+        name = parameter.name
+        value = arguments[name]
+        if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
+            signature[name] = "constexpr"
+            constants[name] = value
+        elif isinstance(value, torch.Tensor):
+            signature[name] = "*" + TYPES[value.dtype]
+            hints[(number,)] = multiple_of_16
+        elif isinstance(value, int):
+            signature[name] = "i32"
+            if value % 16 == 0:
+                hints[(number,)] = multiple_of_16
+        else:
+            signature[name] = "fp32"
+    return signature, constants, hints
+
+
+class EmptyStore(WeightStore):
+    """Gives every weight that is asked for, with no contents. Routers and vectors are float32."""
+
     def take(self, name, *shape):
         is_plain = len(shape) != 2 or self.prefix.endswith("gate.")
         return Weight(name, F32 if is_plain else self.assumed, shape, None)
 
 
-def batch_of(num_sequences, num_rows, num_drafts):
-    count, starts = num_sequences * num_rows, np.arange(num_sequences + 1)
-    positions, zeros = np.tile(np.arange(num_rows), num_sequences), [0] * num_sequences
-    logit_rows = range(count) if num_drafts else starts[1:] * num_rows - 1
-    pages, slots, drafts = [0] * 16 * num_sequences, [0] * count, [num_drafts] * num_sequences
+def batch_of(*, num_sequences, rows_per_sequence, num_drafts):
+    num_rows = num_sequences * rows_per_sequence
+    bounds = np.arange(num_sequences + 1)
+    row_starts = bounds * rows_per_sequence
+    pages = [0] * PAGES_PER_SEQUENCE * num_sequences
     return Batch.of(
-        token_ids=slots,
-        positions=positions,
-        row_starts=starts * num_rows,
-        logit_rows=logit_rows,
+        token_ids=[0] * num_rows,
+        positions=np.tile(np.arange(rows_per_sequence), num_sequences),
+        row_starts=row_starts,
+        logit_rows=range(num_rows) if num_drafts else row_starts[1:] - 1,
         pages=pages,
-        page_starts=starts * 16,
+        page_starts=bounds * PAGES_PER_SEQUENCE,
         window_pages=pages,
-        source_slots=zeros,
-        row_slots=slots,
-        num_replayed=zeros,
-        num_drafts=drafts,
+        source_slots=[0] * num_sequences,
+        row_slots=[0] * num_rows,
+        num_replayed=[0] * num_sequences,
+        num_drafts=[num_drafts] * num_sequences,
     )
 
 
+PREFILL = batch_of(num_sequences=1, rows_per_sequence=512, num_drafts=0)
+VERIFICATION = batch_of(num_sequences=16, rows_per_sequence=4, num_drafts=3)
+
+
 def run(forward, states, batches, cache_type="auto"):
-    backend = TritonBackend(Setup("meta", cache=CacheSpec(cache_type, 3, 16)))
-    backend.allocate(states, [1, 1, 1])
+    backend = TritonBackend(Setup("meta", cache=CacheSpec(cache_type, max_drafts=3, num_hidden_rows=16)))
+    backend.allocate(states, [1] * len(Unit))
     step = backend.compile(forward)
     for batch in batches:
         step(batch)
 
 
-def main(architecture):
-    kernels.launch = compiler = Compiler(architecture)
-    Matrix._fill = lambda *_: None
-    TritonOps.floats = lambda self, weight: torch.empty(weight.shape, device=META)
-    batches = [batch_of(1, 512, 0), batch_of(16, 4, 3)]
-
-    for name, format in (("qwen3next", Format("INT4", 32, 16, F16, 128)), ("mimo", FORMATS["FP8"])):
+def launch_published_models():
+    int4 = Format("INT4", block_weights=32, block_bytes=16, scale=F16, group=128)
+    for name, format in (("qwen3next", int4), ("mimo", FORMATS["FP8"])):
         config = Config(SHAPES[name], name)
-        model = build_model(Checkpoint(Path(), config, Store("", {}, str, {}, format), config, None), RankLayout())
-        run(model, model.states, batches)
+        model = build_model(Checkpoint(Path(), config, EmptyStore("", {}, str, {}, format), config, None), RankLayout())
+        run(model, model.states, [PREFILL, VERIFICATION])
 
-    hidden, state = Hidden(4096, 3), KVState(4, 192, 128)
 
-    def others(ops, batch):
-        q, k, v = (
-            ops.input(name, width, Rows.TOKENS, batch)
-            for name, width in (("q", 64 * 192), ("k", 4 * 192), ("v", 4 * 128))
-        )
-        ops.save_hidden(ops.load_hidden(hidden, batch, 2), hidden, batch)
-        return ops.attention(q, k, v, state, batch, 0.1)
+def launch_small_cache_types_and_hidden_states():
+    hidden = Hidden(width=4096, depth=3)
+    state = KVState(num_heads=4, key_width=192, value_width=128)
+
+    def forward(ops, batch):
+        q = ops.input("q", 64 * 192, Rows.TOKENS, batch)
+        k = ops.input("k", 4 * 192, Rows.TOKENS, batch)
+        v = ops.input("v", 4 * 128, Rows.TOKENS, batch)
+        ops.save_hidden(ops.load_hidden(hidden, batch, shift=2), hidden, batch)
+        return ops.attention(q, k, v, state, batch, scale=0.1)
 
     for cache_type in ("fp8", "int8"):
-        run(others, [hidden, state], batches[1:], cache_type)
+        run(forward, [hidden, state], [VERIFICATION], cache_type)
 
+
+def launch_other_activations():
     x = torch.empty(16, 2048, device=META)
-    for kind in ("gelu", "gelu_tanh"):
-        TritonOps(META, "auto", None)._gate(x, x, kind)
+    layer = Linear(Weight("", F32, (2048, 2048), None))
+    for activation in ("gelu", "gelu_tanh"):
+        TritonOps(META, "auto", None).gated_mlp(x, Mlp(layer, layer, layer, activation))
+
+
+def launch_every_format():
+    """Launches a product in each format. Those with zeros also have a bias, and INT3 has reordered columns."""
+    x = torch.empty(16, 2048, device=META)
     for format in FORMATS.values():
-        weight = Weight(
-            "", format, (512, 2048), None, groups=lambda format=format: [] if format.name == "INT3" else None
-        )
-        matrix = Matrix(weight, replace(weight, format=BF16) if format.has_zeros else None, META)
-        products.Stack([(matrix, 0.5)]).multiply(x, products.Schedule.of(x[:, 0], 1), 8)
+        weight = Weight("", format, (512, 2048), None)
+        if format.name == "INT3":
+            weight = replace(weight, groups=lambda: np.arange(2048))
+        bias = replace(weight, format=BF16) if format.has_zeros else None
+        matrix = Matrix(weight, bias, META)
+        schedule = products.Schedule.of(x[:, 0], num_experts=1)
+        products.MatrixStack([(matrix, 0.5)]).multiply(x, schedule, choices_per_row=8)
         if format.name in ("Q4_K", "Q6_K", "IQ4_XS"):
-            products.multiply(x.repeat(32, 1), matrix, 0.5)
-            products.look_up(x[:, 0].long(), matrix, 0.5)
-    compiler(choose, (1,), x, x.double(), x.int(), 151936, 8192, num_warps=16)
+            products.multiply(x.repeat(32, 1), matrix, scale=0.5)
+            products.look_up(x[:, 0].long(), matrix, scale=0.5)
+
+
+def main(architecture):
+    """Prints the number of variants, and the most shared memory that any variant of each kernel takes."""
+    compiler = Compiler(architecture)
+    kernels.launch = compiler
+    Matrix._fill = lambda *_: None
+    TritonOps.floats = lambda self, weight: torch.empty(weight.shape, device=META)
+
+    launch_published_models()
+    launch_small_cache_types_and_hidden_states()
+    launch_other_activations()
+    launch_every_format()
+    choose_tokens(torch.empty(1, 151936, device=META), [Draw()])
+
     largest = {}
-    for (name, _), size in compiler.shared.items():
-        largest[name] = max(size, largest.get(name, 0))
-    print(json.dumps({"variants": len(compiler.shared), "shared": largest}))
+    for (name, _), num_bytes in compiler.shared_bytes.items():
+        largest[name] = max(num_bytes, largest.get(name, 0))
+    print(json.dumps({"variants": len(compiler.shared_bytes), "shared": largest}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
-"""The cache on a device. The pools share one budget, so each unit is an allocation of its own, made at its first use,
-and kernels get addresses in the place of numbers."""
+"""The cache on a device.
+
+The pools share one budget, so each unit is an allocation of its own, made at its first use. Kernels therefore get
+addresses in the place of the numbers of pages and slots.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +12,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from braid.backends.triton.kernels import IS_INTERPRETED, padded
+from braid.backends.triton.kernels import ALIGNMENT_BYTES, IS_INTERPRETED, MIN_DOT_SIDE, padded
 from braid.core.arithmetic import ceil_div, round_up
 from braid.core.batch import PAGE_TOKENS, CacheSpec, Ints, Unit
 from braid.ops import Conv, DeltaRule, Hidden, KVState, State
 
-DELTA_COLUMNS = 128 if IS_INTERPRETED else 32  # of a head's state, that one program takes
+_HALF_BYTES = 2
+_FLOAT_BYTES = 4
+_NO_WINDOW = 2**30
+_MAX_DELTA_COLUMNS = 128 if IS_INTERPRETED else 32  # of a head's state, that one program takes
 
 
 @dataclass(frozen=True)
 class KVShape:
+    """The constants that the attention kernels are compiled for."""
+
     num_heads: int
     key_width: int
     value_width: int
@@ -29,6 +37,8 @@ class KVShape:
 
 @dataclass(frozen=True)
 class DeltaShape:
+    """The constants that the delta rule's kernel is compiled for."""
+
     num_key_heads: int
     num_value_heads: int
     key_width: int
@@ -37,24 +47,37 @@ class DeltaShape:
     max_drafts: int
 
 
+def delta_block(rule: DeltaRule) -> tuple[int, int]:
+    """Returns the rows and the columns of the blocks that each head's state is cut into."""
+    num_rows = padded(rule.key_width, MIN_DOT_SIDE)
+    num_columns = min(padded(rule.value_width, MIN_DOT_SIDE), _MAX_DELTA_COLUMNS)
+    return num_rows, num_columns
+
+
 def _kv_bytes(state: KVState, spec: CacheSpec) -> int:
     width = state.key_width + state.value_width
-    bytes_per_token = {"auto": 2 * width, "fp8": width, "int8": width + 4}[spec.type]
-    return state.num_heads * PAGE_TOKENS * bytes_per_token
+    bytes_by_type = {
+        "auto": _HALF_BYTES * width,
+        "fp8": width,
+        "int8": width + 2 * _HALF_BYTES,  # with the max sizes of the key and of the value
+    }
+    return state.num_heads * PAGE_TOKENS * bytes_by_type[spec.type]
 
 
 def _conv_bytes(conv: Conv, spec: CacheSpec) -> int:
-    return 4 * conv.weight.num_rows * (conv.weight.num_columns - 1 + spec.max_drafts)
+    num_inputs = conv.weight.num_columns - 1 + spec.max_drafts
+    return _FLOAT_BYTES * num_inputs * conv.weight.num_rows
 
 
 def _delta_bytes(rule: DeltaRule, spec: CacheSpec) -> int:
-    keys, columns = delta_block(rule)
-    num_blocks = rule.num_value_heads * ceil_div(rule.value_width, columns)
-    return 4 * num_blocks * (keys * columns + spec.max_drafts * (keys + columns + 1))
+    num_rows, num_columns = delta_block(rule)
+    num_blocks = rule.num_value_heads * ceil_div(rule.value_width, num_columns)
+    log_entry_size = num_rows + num_columns + 1
+    return _FLOAT_BYTES * num_blocks * (num_rows * num_columns + spec.max_drafts * log_entry_size)
 
 
 def _hidden_bytes(state: Hidden, spec: CacheSpec) -> int:
-    return 4 * state.depth * state.width
+    return _FLOAT_BYTES * state.depth * state.width
 
 
 # The kinds of state that have kernels here, whose files describe the layouts. Any other kind is stored plainly, for the
@@ -68,48 +91,57 @@ _UNIT_BYTES: dict[str, Callable[[Any, CacheSpec], int]] = {
 
 
 def has_layout(state: State) -> bool:
+    """Returns whether the kernels have a layout for this kind of state, so that `Cache` can hold it."""
     return state.kind in _UNIT_BYTES
 
 
 class Cache:
+    """The pages and slots of the states that have a layout. A unit holds the states of its pool one after another."""
+
     def __init__(self, spec: CacheSpec, device: torch.device) -> None:
-        self.spec, self._device = spec, device
-        self.offsets: dict[State, int] = {}
-        self._sizes = dict.fromkeys(Unit, 0)
+        self.spec = spec
+        self.offsets: dict[State, int] = {}  # in bytes, from the start of a unit
+        self.hidden_rows = torch.empty(0)  # the store that a draft head reads, once `allocate` has made it
+        self._device = device
+        self._bytes_per_unit = dict.fromkeys(Unit, 0)
         self._units: dict[tuple[Unit, int], torch.Tensor] = {}
-        self._addresses = {kind: np.zeros(1, np.int64) for kind in Unit}  # the last stays 0, for the number -1
+        # A unit that is not allocated has the address 0. So has the last entry of a table, for the number -1.
+        self._addresses = {kind: np.zeros(1, np.int64) for kind in Unit}
 
     def kv_shape(self, state: KVState) -> KVShape:
-        return replace(KVShape(**state.dimensions(self.spec)), window=state.window or 2**30)
+        return replace(KVShape(**state.dimensions(self.spec)), window=state.window or _NO_WINDOW)
 
     def delta_shape(self, rule: DeltaRule) -> DeltaShape:
         return DeltaShape(**rule.dimensions(self.spec), tiled=rule.tiled)
 
     def unit_bytes(self, state: State) -> int:
-        return round_up(_UNIT_BYTES[state.kind](state, self.spec), 16)
+        """Returns what a state takes of each unit of its pool."""
+        return round_up(_UNIT_BYTES[state.kind](state, self.spec), ALIGNMENT_BYTES)
 
     def allocate(self, states: Sequence[State], counts: Sequence[int]) -> None:
+        """Gives each state its offset, and each pool a table for `counts[kind]` units, of which none exists yet."""
         for state in states:
-            self.offsets[state] = self._sizes[state.unit]
-            self._sizes[state.unit] += self.unit_bytes(state)
+            self.offsets[state] = self._bytes_per_unit[state.unit]
+            self._bytes_per_unit[state.unit] += self.unit_bytes(state)
             if state.stored_row_width:
-                shape = self.spec.num_hidden_rows, state.stored_row_width
+                shape = (self.spec.num_hidden_rows, state.stored_row_width)
                 self.hidden_rows = torch.empty(shape, dtype=torch.float32, device=self._device)
         self._addresses = {kind: np.zeros(counts[kind] + 1, np.int64) for kind in Unit}
 
     def addresses(self, kind: Unit, numbers: Ints) -> NDArray[np.int64]:
-        if not self._sizes[kind]:
+        """Returns the addresses of these units, with 0 for the number -1. It allocates those that are new."""
+        num_bytes = self._bytes_per_unit[kind]
+        if not num_bytes:
             return np.zeros(len(numbers), np.int64)
         table = self._addresses[kind]
-        for number in set(numbers[(table[numbers] == 0) & (numbers >= 0)].tolist()):
-            self._units[kind, number] = torch.empty(self._sizes[kind], dtype=torch.uint8, device=self._device)
-            table[number] = self._units[kind, number].data_ptr()
+        is_new = (table[numbers] == 0) & (numbers >= 0)
+        for number in set(numbers[is_new].tolist()):
+            unit = torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
+            self._units[kind, number] = unit
+            table[number] = unit.data_ptr()
         return table[numbers]
 
     def discard(self, kind: Unit, number: int) -> None:
+        """Frees a unit's memory, if it has any."""
         if self._units.pop((kind, number), None) is not None:
             self._addresses[kind][number] = 0
-
-
-def delta_block(rule: DeltaRule) -> tuple[int, int]:
-    return padded(rule.key_width, 16), min(padded(rule.value_width, 16), DELTA_COLUMNS)

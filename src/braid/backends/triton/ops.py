@@ -1,12 +1,11 @@
-"""The ops as launches.
+"""The ops as launches of kernels. `Ops` says what each one computes.
 
-None reads from the device, so a whole pass can be captured. They read the batch's copy in `step`.
+No op reads from the device, so a whole pass can be captured. They take the batch's arrays from its copy in `step`.
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,79 +14,108 @@ from torch import Tensor
 
 from braid.backends.reference.ops import ReferenceOps
 from braid.backends.reference.overrides import supports
-from braid.backends.triton import kernels, products
+from braid.backends.triton import kernels, products, tiles
+from braid.backends.triton.attention import PagedAttention
 from braid.backends.triton.cache import Cache, delta_block
-from braid.backends.triton.kernels import attention, padded, recurrent, rows
-from braid.backends.triton.products import Schedule, Stack
-from braid.backends.triton.steps import DeviceBatch
+from braid.backends.triton.kernels import conv as conv_kernels
+from braid.backends.triton.kernels import delta_rule as delta_kernels
+from braid.backends.triton.kernels import padded
+from braid.backends.triton.kernels import routing as routing_kernels
+from braid.backends.triton.kernels import rows as row_kernels
+from braid.backends.triton.kernels.attention import NO_SINK
+from braid.backends.triton.products import MatrixStack, Schedule
+from braid.backends.triton.steps import DeviceBatch, Shape, max_decoding_rows
 from braid.backends.triton.weights import Matrix
 from braid.checkpoint import Weight
-from braid.core.batch import Batch, Rows
-from braid.ops import Conv, DeltaRule, Experts, Hidden, KVState, Linear, Mlp, Norm, Ops, Rope, Router
+from braid.core.arithmetic import ceil_div
+from braid.core.batch import Batch, CacheSpec, Rows
+from braid.ops import (
+    Activation,
+    Collectives,
+    Conv,
+    DeltaRule,
+    Experts,
+    Hidden,
+    KVState,
+    Linear,
+    Mlp,
+    Norm,
+    Ops,
+    Rope,
+    Router,
+)
 
 logger = logging.getLogger("braid")
 
-_TILE = 2**16 if kernels.IS_INTERPRETED else 2**11  # numbers that one program takes, where rows are short
-_WANTED_PROGRAMS = 4 if kernels.IS_INTERPRETED else 256  # attention splits its keys until it has about this many
+_ROUTING_TILES = 4  # about how many tiles of scores the routing kernel holds at once
 
 
-@dataclass(frozen=True)
-class _Routing:
-    count: int
-    num_chosen: int
-    top_k: int
-    renormalize: bool
-    sigmoid: bool
-    num_groups: int
-    top_groups: int
-    scale: float
+class ExpertStacks(NamedTuple):
+    """The matrices of one layer's experts."""
 
-
-def _rows_per_program(count: int, width: int) -> int:
-    """On a GPU it depends on the width alone, so that a new batch size compiles nothing."""
-    return min(max(_TILE // width, 1), padded(count) if kernels.IS_INTERPRETED else 16)
+    up: MatrixStack
+    gate: MatrixStack
+    down: MatrixStack
 
 
 class TritonOps(ReferenceOps):
-    state_cache: Cache
-    step: DeviceBatch  # of the pass that is running
-    host_experts: Callable[[Tensor, Tensor, Experts], Tensor] | None = None
+    """The ops that have kernels. The others are inherited, and run in plain PyTorch."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.matrices: dict[tuple[Weight, Weight | None], Matrix] = {}
-        self.stacks: dict[Experts, list[Stack]] = {}
-        self._constants: dict[Any, Tensor] = {}
-        self._slow_formats: set[str] = set()
+    def __init__(self, device: torch.device, cache_type: str, peers: Collectives[Tensor] | None) -> None:
+        super().__init__(device, cache_type, peers)
+        self.matrices: dict[tuple[Weight, Weight | None], Matrix] = {}  # by weight and bias
+        self.stacks: dict[Experts, ExpertStacks] = {}
+        self._constants: dict[Hashable, Tensor] = {}
+        self._slow_formats: set[str] = set()  # those that have been warned of
+
+        # The backend replaces these: the cache and the host's experts as it starts, and the step before each pass.
+        self.state_cache = Cache(CacheSpec(cache_type), device)
+        self.host_experts: Callable[[Tensor, Tensor, Experts], Tensor] | None = None
+        no_rows = Batch.empty()
+        self.step = DeviceBatch(no_rows, Shape.of(no_rows), self.state_cache, device)
+
+    # What stays on the device from its first use on.
 
     def _matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
         if (weight, bias) not in self.matrices:
-            self.matrices[weight, bias] = matrix = Matrix(weight, bias, self.device)
-            if matrix.encoding.block_bytes and (name := matrix.encoding.name) not in self._slow_formats:
+            matrix = Matrix(weight, bias, self.device)
+            self.matrices[weight, bias] = matrix
+            name = matrix.encoding.name
+            if matrix.encoding.block_bytes and name not in self._slow_formats:
                 self._slow_formats.add(name)
                 logger.warning(
                     "%s has no tuned GPU kernel: it stays quantized, and is decoded slowly at each use", name
                 )
         return self.matrices[weight, bias]
 
-    def _constant(self, key: Any, make: Callable[[], NDArray[Any]]) -> Tensor:
+    def _stack(self, layers: Sequence[Linear]) -> MatrixStack:
+        return MatrixStack([(self._matrix(layer.weight, layer.bias), layer.scale) for layer in layers])
+
+    def _constant(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> Tensor:
+        """Returns the array that `make` gave when this key was first used."""
         if key not in self._constants:
             self._constants[key] = torch.from_numpy(make()).to(self.device)
         return self._constants[key]
 
     def _vector(self, weight: Weight | None, size: int, default: float) -> Tensor:
+        """Returns the weight as float32 or, if there is none, a vector of this size that is full of the default."""
         if weight:
             return self.floats(weight)
         return self._constant((size, default), lambda: np.full(size, default, np.float32))
 
+    # Where tensors come from, and moving their rows and columns.
+
     def embed(self, table: Weight, batch: Batch, scale: float, first_token: int | None = None) -> Tensor:
-        return products.look_up(self.step.token_ids - (first_token or 0), self._matrix(table), scale)
+        row_numbers = self.step.token_ids - (first_token or 0)
+        return products.look_up(row_numbers, self._matrix(table), scale)
 
     def input(self, name: str, width: int, rows: Rows, batch: Batch) -> Tensor:
         return self.step.input(name, width, rows, batch)
 
     def put_embedded_rows(self, x: Tensor, given: Tensor, batch: Batch, scale: float) -> Tensor:
-        return x.index_copy(0, self.step.embedded_rows, given * scale) if len(given) else x
+        if not len(given):
+            return x
+        return x.index_copy(0, self.step.embedded_rows, given * scale)
 
     def take_logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x.index_select(0, self.step.logit_rows)
@@ -96,38 +124,49 @@ class TritonOps(ReferenceOps):
         places = self._constant(columns.tobytes(), lambda: columns.astype(np.int64))
         return x.new_full((len(x), width), -torch.inf).index_copy_(1, places, x)
 
-    def _gate(self, x: Tensor, gate: Tensor, kind: str) -> Tensor:
-        out = torch.empty_like(x)
-        kernels.launch(
-            rows.gate, (-(-x.numel() // _TILE),), x, gate, out, x.numel(), kind, min(_TILE, padded(x.numel(), 2**11))
-        )
-        return out
+    # Gates, norms and RoPE.
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return self._gate(x, gate, "sigmoid")
+        return _gated(x, gate, "sigmoid")
 
     def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return self._gate(x, gate, "silu")
-
-    def _norm_rope(
-        self, x: Tensor, width: int, norm: Norm | None, rope: Rope | None, positions: Tensor | None
-    ) -> Tensor:
-        out, count = torch.empty_like(x), x.numel() // width
-        gains, eps = (self.floats(norm.weight), norm.eps) if norm else (None, 0.0)
-        frequencies = self._constant(rope, lambda: rope.frequencies) if rope else None
-        amplitude, pairs = (rope.amplitude, len(rope.frequencies)) if rope else (1.0, 0)
-        step = _rows_per_program(count, padded(width))
-        arguments = x, out, gains, frequencies, positions, eps, amplitude, count, x.shape[1] // width, width, pairs
-        kernels.launch(rows.norm_rope, (-(-count // step),), *arguments, step, padded(width))
-        return out
+        return _gated(x, gate, "silu")
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._norm_rope(x, norm.weight.num_columns, norm, None, None)
+        return self._norm_rope(x, norm.weight.num_columns, norm)
 
     @supports("Batch.rope_positions")
     def rope(self, x: Tensor, rope: Rope, batch: Batch, norm: Norm | None = None) -> Tensor:
         positions = self.step.logit_rope_positions if batch.output_rows is Rows.LOGITS else self.step.rope_positions
-        return self._norm_rope(x, rope.head_width, norm, rope, positions)
+        return self._norm_rope(x, rope.head_width, norm, rope=rope, positions=positions)
+
+    def _norm_rope(
+        self, x: Tensor, head_width: int, norm: Norm | None, rope: Rope | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """Applies a norm, or RoPE at these positions, or both, in one launch."""
+        out = torch.empty_like(x)
+        num_heads = x.numel() // head_width
+        tile_heads = tiles.rows_per_program(num_heads, padded(head_width))
+        kernels.launch(
+            row_kernels.norm_rope,
+            (ceil_div(num_heads, tile_heads),),
+            x=x,
+            out=out,
+            gains=self.floats(norm.weight) if norm else None,
+            frequencies=self._constant(rope, lambda: rope.frequencies) if rope else None,
+            positions=positions,
+            eps=norm.eps if norm else 0.0,
+            amplitude=rope.amplitude if rope else 1.0,
+            num_heads=num_heads,
+            HEADS_PER_ROW=x.shape[1] // head_width,
+            HEAD_WIDTH=head_width,
+            NUM_PAIRS=len(rope.frequencies) if rope else 0,
+            TILE_HEADS=tile_heads,
+            PADDED_WIDTH=padded(head_width),
+        )
+        return out
+
+    # Products and experts.
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         return [products.multiply(x, self._matrix(layer.weight, layer.bias), layer.scale) for layer in layers]
@@ -138,127 +177,38 @@ class TritonOps(ReferenceOps):
     @supports("Mlp.activation=sigmoid")
     def gated_mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         up, gate = self.linear(x, mlp.up, mlp.gate)
-        return self.linear(self._gate(up, gate, mlp.activation), mlp.down)[0]
-
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
-    ) -> Tensor:
-        shape, heads, group = self.state_cache.kv_shape(state), state.num_heads, q.shape[1] // k.shape[1]
-        place = (
-            self.step.page_starts,
-            self.step.window_pages if state.window else self.step.pages,
-            self.state_cache.offsets[state],
-        )
-        given = (state.key_scales, state.value_scales) if shape.cache_type == "fp8" else (None, None)
-        scales, widths = (
-            [self._vector(each, heads, 1.0) for each in given],
-            [padded(state.key_width, 16), padded(state.value_width, 16)],
-        )
-        for side, x in enumerate((k, v)):
-            step = _rows_per_program(len(x), widths[side])
-            arguments = (
-                x,
-                scales[side],
-                self.step.sequences,
-                self.step.positions,
-                *place,
-                len(x),
-                shape,
-                side,
-                step,
-                widths[side],
-            )
-            kernels.launch(attention.write, (-(-len(x) // step), heads), *arguments)
-
-        starts, num_sequences = (
-            self.step.logit_starts if batch.output_rows is Rows.LOGITS else self.step.row_starts,
-            self.step.shape.num_sequences,
-        )
-        longest = min(self.step.shape.longest, len(q)) * group
-        size = products.tile_rows(longest)
-        num_tiles = -(-longest // size)
-        num_splits = min(
-            max(_WANTED_PROGRAMS // max(num_sequences * num_tiles * heads, 1), 1), 32, shape.window // 64 + 1
-        )
-        partials = q.new_empty(len(q), heads * group, num_splits, state.value_width + 2)
-        rest = self.step.row_starts, self.step.positions, *place, scale, num_tiles, shape, group, size, *widths
-        kernels.launch(
-            attention.attend, (num_sequences * num_tiles, heads, num_splits), q, partials, scales[0], starts, *rest
-        )
-
-        out, count = q.new_empty(len(q), heads * group * state.value_width), len(q) * heads * group
-        step, sink_scores = _rows_per_program(count, widths[1]), self._vector(sinks, heads * group, -1e29)
-        sizes = num_sequences, count, num_splits, shape, group, step, widths[1]
-        kernels.launch(attention.merge, (-(-count // step),), partials, out, sink_scores, scales[1], starts, *sizes)
-        return out
-
-    def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
-        out, (num_rows, width), taps = torch.empty_like(x), x.shape, conv.weight.num_columns
-        sources = self.step.row_starts, self.step.source_slots, self.step.num_replayed
-        offset, step, num_blocks = self.state_cache.offsets[conv], _rows_per_program(num_rows, 256), -(-width // 256)
-        inputs = x, out, self.floats(conv.weight), self.step.sequences, *sources, offset, num_rows
-        kernels.launch(recurrent.convolve, (-(-num_rows // step), num_blocks), *inputs, width, taps, step, 256)
-        saves, depth = (
-            (self.step.num_drafts, self.step.row_slots, self.step.next_saves),
-            padded(taps - 1 + self.state_cache.spec.max_drafts),
-        )
-        grid = self.step.shape.num_sequences, num_blocks
-        kernels.launch(recurrent.keep_inputs, grid, x, *sources, *saves, offset, width, taps, depth, 256)
-        return out
-
-    def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
-    ) -> Tensor:
-        out, shape, (keys, columns) = torch.zeros_like(v), self.state_cache.delta_shape(rule), delta_block(rule)
-        grid = self.step.shape.num_sequences, rule.num_value_heads, -(-rule.value_width // columns)
-        inputs = q, k, v, a, b, out, self.floats(rule.rates), self.floats(rule.rate_biases), self.step.row_starts
-        slots = (
-            self.step.source_slots,
-            self.step.num_replayed,
-            self.step.num_drafts,
-            self.step.row_slots,
-            self.step.next_saves,
-        )
-        is_chunked = self.step.shape.longest > padded(2 + shape.max_drafts)
-        kernels.launch(
-            recurrent.delta_rule,
-            grid,
-            *inputs,
-            *slots,
-            self.state_cache.offsets[rule],
-            shape,
-            keys,
-            columns,
-            is_chunked,
-        )
-        return out
-
-    def _move_hidden(self, x: Tensor, numbers: Tensor, state: Hidden, x_rows: Rows, shift: int) -> Tensor:
-        is_whole, step = x_rows is Rows.TOKENS, _rows_per_program(len(x), 256)
-        tokens = (
-            (self.step.sequences, self.step.positions)
-            if is_whole
-            else (self.step.logit_sequences, self.step.logit_positions)
-        )
-        place = self.step.page_starts, self.step.pages, self.state_cache.offsets[state]
-        arguments = x, self.state_cache.hidden_rows, numbers, *tokens, *place, len(x), state.width, state.depth, shift
-        kernels.launch(rows.move_hidden, (-(-len(x) // step), -(-state.width // 256)), *arguments, step, 256)
-        return x
-
-    def save_hidden(self, x: Tensor, state: Hidden, batch: Batch) -> None:
-        self._move_hidden(x, self.step.hidden_targets, state, batch.output_rows, 0)
-
-    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Tensor:
-        out = self.state_cache.hidden_rows.new_empty(len(self.step.positions), state.width)
-        return self._move_hidden(out, self.step.hidden_sources, state, Rows.TOKENS, shift)
+        (result,) = self.linear(_gated(up, gate, mlp.activation), mlp.down)
+        return result
 
     def route(self, logits: Tensor, router: Router, shared_logit: Tensor | None = None) -> Tensor:
-        (num_rows, count), num_chosen = logits.shape, router.top_k + (shared_logit is not None)
-        choice = router.top_k, router.renormalize, router.sigmoid, router.num_groups, router.top_groups, router.scale
-        out, step = logits.new_empty(num_rows, 2 * num_chosen), _rows_per_program(num_rows, 4 * padded(count))
-        inputs = logits, out, router.bias and self.floats(router.bias), shared_logit, num_rows
-        sizes = _Routing(count, num_chosen, *choice), step, padded(count), padded(num_chosen)
-        kernels.launch(rows.route, (-(-num_rows // step),), *inputs, *sizes)
+        """Chooses all of a row's experts in one program."""
+        num_rows, num_experts = logits.shape
+        num_chosen = router.top_k if shared_logit is None else router.top_k + 1
+        constants = routing_kernels.RouterConstants(
+            num_experts=num_experts,
+            num_chosen=num_chosen,
+            top_k=router.top_k,
+            renormalize=router.renormalize,
+            sigmoid=router.sigmoid,
+            num_groups=router.num_groups,
+            top_groups=router.top_groups,
+            scale=router.scale,
+        )
+        out = logits.new_empty(num_rows, 2 * num_chosen)
+        tile_rows = tiles.rows_per_program(num_rows, _ROUTING_TILES * padded(num_experts))
+        kernels.launch(
+            routing_kernels.route,
+            (ceil_div(num_rows, tile_rows),),
+            logits=logits,
+            out=out,
+            biases=self.floats(router.bias) if router.bias else None,
+            shared_logits=shared_logit,
+            num_rows=num_rows,
+            ROUTER=constants,
+            TILE_ROWS=tile_rows,
+            PADDED_EXPERTS=padded(num_experts),
+            PADDED_CHOSEN=padded(num_chosen),
+        )
         return out
 
     @supports("Mlp.activation=sigmoid")
@@ -266,14 +216,157 @@ class TritonOps(ReferenceOps):
         if self.host_experts:
             return self.host_experts(x, routing, experts)
         if experts not in self.stacks:
-            by_kind = zip(*((mlp.up, mlp.gate, mlp.down) for mlp in experts.mlps), strict=True)
-            self.stacks[experts] = [
-                Stack([(self._matrix(each.weight, each.bias), each.scale) for each in layers]) for layers in by_kind
-            ]
-        (up, gate, down), top_k = self.stacks[experts], routing.shape[1] // 2
-        schedule = Schedule.of(routing[:, :top_k].flatten(), len(experts.mlps))
-        inner = self._gate(
-            up.multiply(x, schedule, top_k), gate.multiply(x, schedule, top_k), experts.mlps[0].activation
+            self.stacks[experts] = ExpertStacks(
+                up=self._stack([mlp.up for mlp in experts.mlps]),
+                gate=self._stack([mlp.gate for mlp in experts.mlps]),
+                down=self._stack([mlp.down for mlp in experts.mlps]),
+            )
+        stacks = self.stacks[experts]
+        num_chosen = routing.shape[1] // 2
+        schedule = Schedule.of(routing[:, :num_chosen].flatten(), len(experts.mlps))
+        up = stacks.up.multiply(x, schedule, choices_per_row=num_chosen)
+        gate = stacks.gate.multiply(x, schedule, choices_per_row=num_chosen)
+        inner = _gated(up, gate, experts.mlps[0].activation)
+        del up, gate  # so that the next product can have their memory
+        results = stacks.down.multiply(inner, schedule, choices_per_row=1).view(len(x), num_chosen, x.shape[1])
+        return (results * routing[:, num_chosen:, None]).sum(1)
+
+    # Ops that keep state.
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, state: KVState, batch: Batch, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
+        is_scaled = self.state_cache.spec.type == "fp8"
+        key_scales = self._vector(state.key_scales if is_scaled else None, state.num_heads, default=1.0)
+        value_scales = self._vector(state.value_scales if is_scaled else None, state.num_heads, default=1.0)
+        sink_scores = self._vector(sinks, q.shape[1] // state.key_width, default=NO_SINK)
+
+        layer = PagedAttention(state, self.state_cache, self.step)
+        layer.write(k, key_scales, is_values=False)
+        layer.write(v, value_scales, is_values=True)
+        partials = layer.attend(q, batch.output_rows, scale, key_scales)
+        return layer.merge(partials, batch.output_rows, sink_scores, value_scales)
+
+    def causal_conv(self, x: Tensor, conv: Conv, batch: Batch) -> Tensor:
+        """Convolves in one launch, and saves the inputs in a second, since they may overwrite what the first reads."""
+        step = self.step
+        out = torch.empty_like(x)
+        num_rows, width = x.shape
+        num_taps = conv.weight.num_columns
+        tile_rows = tiles.rows_per_program(num_rows, tiles.TILE_COLUMNS)
+        num_channel_tiles = ceil_div(width, tiles.TILE_COLUMNS)
+        kernels.launch(
+            conv_kernels.convolve,
+            (ceil_div(num_rows, tile_rows), num_channel_tiles),
+            x=x,
+            out=out,
+            taps=self.floats(conv.weight),
+            sequences=step.sequences,
+            row_starts=step.row_starts,
+            source_slots=step.source_slots,
+            num_replayed=step.num_replayed,
+            offset=self.state_cache.offsets[conv],
+            num_rows=num_rows,
+            WIDTH=width,
+            TAPS=num_taps,
+            TILE_ROWS=tile_rows,
+            TILE_CHANNELS=tiles.TILE_COLUMNS,
         )
-        results = down.multiply(inner, schedule, 1).view(len(x), top_k, x.shape[1])
-        return (results * routing[:, top_k:, None]).sum(1)
+        kernels.launch(
+            conv_kernels.keep_inputs,
+            (step.shape.num_sequences, num_channel_tiles),
+            x=x,
+            row_starts=step.row_starts,
+            source_slots=step.source_slots,
+            num_replayed=step.num_replayed,
+            num_drafts=step.num_drafts,
+            row_slots=step.row_slots,
+            next_saves=step.next_saves,
+            offset=self.state_cache.offsets[conv],
+            WIDTH=width,
+            TAPS=num_taps,
+            PADDED_SLOT_ROWS=padded(num_taps - 1 + self.state_cache.spec.max_drafts),
+            TILE_CHANNELS=tiles.TILE_COLUMNS,
+        )
+        return out
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, batch: Batch
+    ) -> Tensor:
+        """Runs the recurrence token by token in decoding, and in chunks if any sequence has more rows than that."""
+        step = self.step
+        out = torch.zeros_like(v)  # no program writes the rows that pad the batch
+        block_rows, block_columns = delta_block(rule)
+        kernels.launch(
+            delta_kernels.scan,
+            (step.shape.num_sequences, rule.num_value_heads, ceil_div(rule.value_width, block_columns)),
+            q=q,
+            k=k,
+            v=v,
+            a=a,
+            b=b,
+            out=out,
+            rates=self.floats(rule.rates),
+            rate_biases=self.floats(rule.rate_biases),
+            row_starts=step.row_starts,
+            source_slots=step.source_slots,
+            num_replayed=step.num_replayed,
+            num_drafts=step.num_drafts,
+            row_slots=step.row_slots,
+            next_saves=step.next_saves,
+            offset=self.state_cache.offsets[rule],
+            SHAPE=self.state_cache.delta_shape(rule),
+            PADDED_KEY_WIDTH=block_rows,
+            TILE_COLUMNS=block_columns,
+            IS_CHUNKED=step.shape.longest > padded(max_decoding_rows(self.state_cache.spec)),
+        )
+        return out
+
+    def save_hidden(self, x: Tensor, state: Hidden, batch: Batch) -> None:
+        self._move_hidden(x, state, rows=batch.output_rows, store_rows=self.step.hidden_targets, shift=0)
+
+    def load_hidden(self, state: Hidden, batch: Batch, shift: int) -> Tensor:
+        out = self.state_cache.hidden_rows.new_empty(self.step.shape.num_rows, state.width)
+        self._move_hidden(out, state, rows=Rows.TOKENS, store_rows=self.step.hidden_sources, shift=shift)
+        return out
+
+    def _move_hidden(self, x: Tensor, state: Hidden, *, rows: Rows, store_rows: Tensor, shift: int) -> None:
+        """Saves x if `shift` is 0, and otherwise fills it with what was saved that many positions earlier."""
+        step = self.step
+        tile_rows = tiles.rows_per_program(len(x), tiles.TILE_COLUMNS)
+        kernels.launch(
+            row_kernels.move_hidden,
+            (ceil_div(len(x), tile_rows), ceil_div(state.width, tiles.TILE_COLUMNS)),
+            x=x,
+            store=self.state_cache.hidden_rows,
+            store_rows=store_rows,
+            sequences=step.sequences if rows is Rows.TOKENS else step.logit_sequences,
+            positions=step.positions if rows is Rows.TOKENS else step.logit_positions,
+            page_starts=step.page_starts,
+            pages=step.pages,
+            offset=self.state_cache.offsets[state],
+            num_rows=len(x),
+            WIDTH=state.width,
+            DEPTH=state.depth,
+            SHIFT=shift,
+            TILE_ROWS=tile_rows,
+            TILE_COLUMNS=tiles.TILE_COLUMNS,
+        )
+
+
+def _gated(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    """Returns x * activation(gates)."""
+    out = torch.empty_like(x)
+    size = x.numel()
+    tile_size = min(tiles.TILE_SIZE, padded(size, tiles.GPU_TILE_SIZE))
+    kernels.launch(
+        row_kernels.gate,
+        (ceil_div(size, tile_size),),
+        x=x,
+        gates=gates,
+        out=out,
+        size=size,
+        ACTIVATION=activation,
+        TILE_SIZE=tile_size,
+    )
+    return out

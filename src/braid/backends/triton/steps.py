@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from braid.backends.triton.cache import Cache
-from braid.backends.triton.kernels import padded
+from braid.backends.triton.kernels import ALIGNMENT_BYTES, padded
 from braid.core.arithmetic import round_up
-from braid.core.batch import Batch, Rows, Unit
+from braid.core.batch import Batch, CacheSpec, Rows, Unit
 
 _MAX_GRAPH_ROWS = 512
 _LEAST_GRAPH_PAGES = 256  # for each sequence, so that short contexts share one graph
+
+
+def max_decoding_rows(spec: CacheSpec) -> int:
+    """Returns the most rows that a sequence has in a step of decoding, verifying or drafting."""
+    return 1 + spec.max_drafts + 1  # its own token, its drafts, and one to spare
 
 
 class Shape(NamedTuple):
@@ -52,9 +57,8 @@ class Shape(NamedTuple):
 
     def count(self, rows: Rows) -> int:
         """Returns the number of rows in a row space that the batch defines."""
-        return {Rows.TOKENS: self.num_rows, Rows.LOGITS: self.num_logit_rows, Rows.EMBEDDED: self.num_embedded_rows}[
-            rows
-        ]
+        counts = {Rows.TOKENS: self.num_rows, Rows.LOGITS: self.num_logit_rows, Rows.EMBEDDED: self.num_embedded_rows}
+        return counts[rows]
 
 
 class _Column(NamedTuple):
@@ -70,6 +74,7 @@ def _columns(batch: Batch, shape: Shape, cache: Cache) -> dict[str, _Column]:
     num_rows = len(batch.token_ids)
     sequences = np.repeat(np.arange(len(batch.row_starts) - 1), np.diff(batch.row_starts))
     saving_rows = np.where(batch.row_slots >= 0, np.arange(len(batch.row_slots)), num_rows)
+    next_saves = np.minimum.accumulate(saving_rows[::-1])[::-1]
     logit_starts = np.searchsorted(batch.logit_rows, batch.row_starts)
     rows = shape.num_rows
     logit_rows = shape.num_logit_rows
@@ -80,7 +85,7 @@ def _columns(batch: Batch, shape: Shape, cache: Cache) -> dict[str, _Column]:
         "rope_positions": _Column(batch.turned_positions(), rows),
         "sequences": _Column(sequences, rows, padding=-1),
         "row_slots": _Column(cache.addresses(Unit.SLOT, batch.row_slots), rows),
-        "next_saves": _Column(np.minimum.accumulate(saving_rows[::-1])[::-1], rows, padding=num_rows),
+        "next_saves": _Column(next_saves, rows, padding=num_rows),
         "hidden_sources": _Column(batch.hidden_sources, rows, padding=-1),
         "hidden_targets": _Column(batch.hidden_targets, rows, padding=-1),
         "embedded_rows": _Column(batch.embedded_rows, shape.num_embedded_rows),
@@ -132,8 +137,7 @@ class DeviceBatch:
         self._cache = cache
         self._inputs: dict[str, Tensor] = {}
         columns = _columns(batch, shape, cache)
-        # Kernels are compiled for addresses that are multiples of 16 bytes.
-        rooms = [round_up(column.length, 2) for column in columns.values()]
+        rooms = [round_up(column.length, ALIGNMENT_BYTES // torch.int64.itemsize) for column in columns.values()]
         self._buffer = torch.empty(sum(rooms), dtype=torch.int64, device=device)
         for (name, column), view in zip(columns.items(), self._buffer.split(rooms), strict=True):
             setattr(self, name, view[: column.length])
@@ -192,11 +196,12 @@ class Steps:
         return replay()[: shape.count(self.graph_rows)]
 
     def _is_short(self, shape: Shape) -> bool:
-        is_decoding = 0 < shape.longest <= 2 + self._cache.spec.max_drafts
+        """Returns whether a step of this shape is padded and replayed."""
+        is_decoding = 0 < shape.longest <= max_decoding_rows(self._cache.spec)
         return is_decoding and shape.num_rows <= _MAX_GRAPH_ROWS and not shape.num_embedded_rows
 
     def _capture(self, on_device: DeviceBatch) -> Callable[[], Tensor]:
-        """Returns a function that runs the pass on whatever `on_device` then holds. It now holds no sequences."""
+        """Returns a function that runs the pass on whatever `on_device` holds at the time. It must start empty."""
         forward = self._forward
         nothing = Batch.empty()
         forward(nothing, on_device)  # compiles the kernels and makes the inputs' tensors, and changes no state

@@ -1,4 +1,11 @@
-"""Triton kernels. Activations are contiguous float32 rows. Under TRITON_INTERPRET=1 they run on the CPU."""
+"""Triton kernels. Activations are contiguous float32 rows. Under TRITON_INTERPRET=1 the kernels run on the CPU.
+
+Parameters in capitals are constants, and a kernel is compiled once for each set of their values. A tile's sides are
+powers of two, so `PADDED_WIDTH` is a width that is rounded up to one, and a mask hides the excess.
+
+Triton's compiler accepts less than its interpreter does. A constant of a module must be a `tl.constexpr`. A dataclass
+that is passed as a constant must have no field named `type` or `value`, which the compiler takes for its own.
+"""
 
 import math
 import os
@@ -6,17 +13,23 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
+import triton.language as tl
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+MIN_DOT_SIDE = 16  # `tl.dot` takes no tile with a shorter side
+ALIGNMENT_BYTES = 16  # kernels are compiled for addresses that are multiples of this
+ALIGNMENT = tl.constexpr(ALIGNMENT_BYTES)  # the same, as a kernel reads it
 
 jit: Callable[[Any], Any] = triton.jit
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+    """Runs a program of the kernel for each point of the grid, which may have none."""
     if math.prod(grid):
-        kernel[grid](*arguments, **constants)
+        kernel[grid](**arguments)
 
 
 def padded(size: int, least: int = 1) -> int:
-    """A tile's sides are powers of two."""
-    return max(1 << max(size - 1, 0).bit_length(), least)
+    """Returns the smallest power of two that holds `size`, or `least` if that is more."""
+    power_of_two = 1 << max(size - 1, 0).bit_length()
+    return max(power_of_two, least)

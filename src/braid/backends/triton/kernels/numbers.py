@@ -1,4 +1,4 @@
-"""Small floats by their bits, which works on every GPU and in the interpreter."""
+"""Converts small floats by their bits, which works on every GPU and in the interpreter."""
 
 import triton.language as tl
 
@@ -6,13 +6,19 @@ from braid.backends.triton.kernels import IS_INTERPRETED, jit
 
 _INTERPRETED = tl.constexpr(IS_INTERPRETED)
 
+HALF_MAX = tl.constexpr(65504.0)
+HALF_MIN_NORMAL = tl.constexpr(2.0**-14)
+_E4M3_MAX = tl.constexpr(448.0)
+_E4M3_MIN_NORMAL = tl.constexpr(2.0**-6)
+
 
 @jit
-def narrow(x: tl.tensor) -> tl.tensor:
-    """To bfloat16. The interpreter cannot multiply those, so there the rounded number stays a float32."""
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """Rounds to bfloat16. The interpreter cannot multiply those, so there the rounded number stays a float32."""
     if _INTERPRETED:
         bits = x.to(tl.int32, bitcast=True)
-        result = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -65536).to(tl.float32, bitcast=True)
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)  # to the nearest, and ties to even
+        result = (rounded & -0x10000).to(tl.float32, bitcast=True)
     else:
         result = x.to(tl.bfloat16)
     return result
@@ -20,24 +26,29 @@ def narrow(x: tl.tensor) -> tl.tensor:
 
 @jit
 def from_half(bits: tl.tensor) -> tl.tensor:
+    """Returns the float16 numbers that have these bits, as float32."""
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    return from_half(((codes & 0x80) << 8) | ((codes & 0x7F) << 7)) * 256.0
+    """Decodes FP8. Its fields move to their places in a float16, whose exponent's bias is larger by 8."""
+    return from_half(((codes & 0x80) << 8) | ((codes & 0x7F) << 7)) * 2.0**8
 
 
 @jit
 def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    return from_half(((codes & 8) << 12) | ((codes & 7) << 9)) * 16384.0
+    """Decodes FP4. Its fields move to their places in a float16, whose exponent's bias is larger by 14."""
+    return from_half(((codes & 8) << 12) | ((codes & 7) << 9)) * 2.0**14
 
 
 @jit
 def to_e4m3(x: tl.tensor) -> tl.tensor:
-    """The nearest code, or the largest finite one."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
+    """Returns the nearest FP8 code, or the largest finite one."""
+    magnitude = tl.minimum(tl.abs(x), _E4M3_MAX)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # The exponent's bias goes from 127 to 7, and the mantissa is rounded to 3 bits, with ties to even.
     normal = (bits - (120 << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum is rounded to a multiple of 2^-9
-    return tl.where(size < 0.015625, subnormal, normal) | tl.where(x < 0, 128, 0)
+    # A sum with 2^14 is rounded to a multiple of 2^-9, which is the step between subnormal codes.
+    subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 15
+    return tl.where(magnitude < _E4M3_MIN_NORMAL, subnormal, normal) | tl.where(x < 0, 0x80, 0)

@@ -1,90 +1,155 @@
-"""`Draw`, from the temperature on, with no sort."""
+"""Chooses a token as `Draw` describes it, from the temperature on, with no sort.
+
+A token's *weight* is its probability relative to the largest. min-p, top-k and top-p each become a *floor*, which a
+weight must reach. A program takes one row of scores, TILE_TOKENS at a time, and each lane of the tile keeps its own
+best token until the end.
+"""
 
 import triton.language as tl
 
 from braid.backends.triton.kernels import jit
 
+_NUM_SETTINGS = tl.constexpr(6)
+_WEIGHT_BITS = tl.constexpr(30)  # the bits that may be set in a float32 from 0 to 1
+_TOP_WEIGHT_BIT = tl.constexpr(1 << 29)
+_NO_TOKEN = tl.constexpr(-1)
+
 
 @jit
 def _scramble(bits: tl.tensor) -> tl.tensor:
+    """Applies MurmurHash3's finalizer."""
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     return bits ^ (bits >> 16)
 
 
 @jit
+def _exponential_noise(tokens: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.tensor:
+    """Returns -log(1 - u), where u is a hash of the key and the token. A series keeps it accurate for a small u."""
+    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key_low) + key_high)
+    u = ((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31
+    return tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(tl.maximum(1 - u, 1e-10)))
+
+
+@jit
 def _total(
     scores: tl.tensor,
-    peak: tl.tensor,
+    max_score: tl.tensor,
     temperature: tl.tensor,
     floor: tl.tensor,
-    WIDTH: tl.constexpr,
-    N: tl.constexpr,
-    COUNTS: tl.constexpr,
+    IS_COUNT: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
 ) -> tl.tensor:
-    """The sum, or the number, of the weights that reach the floor."""
-    sums = tl.zeros((N,), tl.float32)
-    for first in range(0, WIDTH, N):
-        tokens = first + tl.arange(0, N)
-        weights = tl.exp((tl.load(scores + tokens, tokens < WIDTH, -float("inf")) - peak) / temperature)
-        sums += tl.where(weights >= floor, 1.0 if COUNTS else weights, 0.0)
+    """Returns the sum, or the count, of the weights that reach the floor."""
+    sums = tl.zeros((TILE_TOKENS,), tl.float32)
+    for first_token in range(0, VOCAB_SIZE, TILE_TOKENS):
+        tokens = first_token + tl.arange(0, TILE_TOKENS)
+        values = tl.load(scores + tokens, mask=tokens < VOCAB_SIZE, other=-float("inf"))
+        weights = tl.exp((values - max_score) / temperature)
+        sums += tl.where(weights >= floor, 1.0 if IS_COUNT else weights, 0.0)
     return tl.sum(sums)
 
 
 @jit
 def _highest_floor(
     scores: tl.tensor,
-    peak: tl.tensor,
+    max_score: tl.tensor,
     temperature: tl.tensor,
     wanted: tl.tensor,
-    WIDTH: tl.constexpr,
-    N: tl.constexpr,
-    COUNTS: tl.constexpr,
+    IS_COUNT: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
 ) -> tl.tensor:
-    """That leaves a total of `wanted`. Weights are at most 1, and are ordered as their bits are."""
+    """Returns the highest floor whose `_total` is at least `wanted`.
+
+    Weights are ordered as their bits are, so this is a binary search that settles one bit in each pass.
+    """
     bits = tl.full((), 0, tl.int32)
-    for step in range(30):
-        trial = bits | (0x20000000 >> step)
-        total = _total(scores, peak, temperature, trial.to(tl.float32, bitcast=True), WIDTH, N, COUNTS)
+    for step in range(_WEIGHT_BITS):
+        trial = bits | (_TOP_WEIGHT_BIT >> step)
+        total = _total(
+            scores,
+            max_score,
+            temperature,
+            floor=trial.to(tl.float32, bitcast=True),
+            IS_COUNT=IS_COUNT,
+            VOCAB_SIZE=VOCAB_SIZE,
+            TILE_TOKENS=TILE_TOKENS,
+        )
         bits = tl.where(total >= wanted, trial, bits)
     return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
 
 
 @jit
+def _floor(
+    scores: tl.tensor,
+    max_score: tl.tensor,
+    temperature: tl.tensor,
+    settings: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the floor that min-p, top-k and top-p leave, in that order."""
+    top_p = tl.load(settings + 1).to(tl.float32)
+    min_p = tl.load(settings + 2).to(tl.float32)
+    top_k = tl.load(settings + 3).to(tl.float32)
+    floor = min_p
+    if (top_k > 0) & (top_k < VOCAB_SIZE):
+        top_k_floor = _highest_floor(
+            scores, max_score, temperature, wanted=top_k, IS_COUNT=True, VOCAB_SIZE=VOCAB_SIZE, TILE_TOKENS=TILE_TOKENS
+        )
+        floor = tl.maximum(floor, top_k_floor)
+    if top_p < 1:
+        mass = top_p * _total(
+            scores, max_score, temperature, floor=floor, IS_COUNT=False, VOCAB_SIZE=VOCAB_SIZE, TILE_TOKENS=TILE_TOKENS
+        )
+        top_p_floor = _highest_floor(
+            scores, max_score, temperature, wanted=mass, IS_COUNT=False, VOCAB_SIZE=VOCAB_SIZE, TILE_TOKENS=TILE_TOKENS
+        )
+        floor = tl.maximum(floor, top_p_floor)
+    return floor
+
+
+@jit
 def choose(
     all_scores: tl.tensor,
-    settings: tl.tensor,  # [rows, 6] float64: temperature, top_p, min_p, top_k, and the key's halves
+    all_settings: tl.tensor,  # [rows, 6] float64: temperature, top_p, min_p, top_k, and the key's low and high halves
     out: tl.tensor,
-    WIDTH: tl.constexpr,
-    N: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
 ) -> None:
-    scores, own = all_scores + tl.program_id(0).to(tl.int64) * WIDTH, settings + 6 * tl.program_id(0)
-    best, winners = tl.full((N,), -float("inf"), tl.float32), tl.zeros((N,), tl.int32)
-    for first in range(0, WIDTH, N):
-        tokens = first + tl.arange(0, N)
-        values = tl.load(scores + tokens, tokens < WIDTH, -float("inf"))
-        values = tl.where(values == values, values, float("inf"))
-        winners, best = tl.where(values > best, tokens, winners), tl.maximum(values, best)
-    peak, temperature = tl.max(best), tl.load(own).to(tl.float32)
-    is_finite = tl.abs(peak) < float("inf")
+    """Chooses each row's token, or -1 if its largest score is not finite. The grid is [rows]."""
+    row = tl.program_id(0)
+    scores = all_scores + row.to(tl.int64) * VOCAB_SIZE
+    settings = all_settings + row * _NUM_SETTINGS
+
+    # The first pass finds the largest score, whose token is the choice at temperature 0.
+    best_values = tl.full((TILE_TOKENS,), -float("inf"), tl.float32)
+    best_tokens = tl.zeros((TILE_TOKENS,), tl.int32)
+    for first_token in range(0, VOCAB_SIZE, TILE_TOKENS):
+        tokens = first_token + tl.arange(0, TILE_TOKENS)
+        values = tl.load(scores + tokens, mask=tokens < VOCAB_SIZE, other=-float("inf"))
+        values = tl.where(values == values, values, float("inf"))  # a NaN makes the largest score infinite
+        best_tokens = tl.where(values > best_values, tokens, best_tokens)
+        best_values = tl.maximum(values, best_values)
+    max_score = tl.max(best_values)
+    is_finite = tl.abs(max_score) < float("inf")
+
+    # Gumbel-max sampling, in its exponential form: the largest weight / noise wins.
+    temperature = tl.load(settings).to(tl.float32)
     if is_finite & (temperature > 0):
-        top_p, floor, top_k = (
-            tl.load(own + 1).to(tl.float32),
-            tl.load(own + 2).to(tl.float32),
-            tl.load(own + 3).to(tl.float32),
-        )
-        if (top_k > 0) & (top_k < WIDTH):
-            floor = tl.maximum(floor, _highest_floor(scores, peak, temperature, top_k, WIDTH, N, True))
-        if top_p < 1:
-            wanted = top_p * _total(scores, peak, temperature, floor, WIDTH, N, False)
-            floor = tl.maximum(floor, _highest_floor(scores, peak, temperature, wanted, WIDTH, N, False))
-        low, high = tl.load(own + 4).to(tl.uint32), tl.load(own + 5).to(tl.uint32)
-        best = tl.zeros((N,), tl.float32)
-        for first in range(0, WIDTH, N):
-            tokens = first + tl.arange(0, N)
-            weights = tl.exp((tl.load(scores + tokens, tokens < WIDTH, -float("inf")) - peak) / temperature)
-            u = ((_scramble(_scramble(tokens.to(tl.uint32) ^ low) + high) >> 1).to(tl.float32) + 0.5) * 2.0**-31
-            noise = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(tl.maximum(1 - u, 1e-10)))
-            values = tl.where(weights >= floor, weights / noise, 0.0)
-            winners, best = tl.where(values > best, tokens, winners), tl.maximum(values, best)
-    tl.store(out + tl.program_id(0), tl.where(is_finite, tl.min(tl.where(best == tl.max(best), winners, WIDTH)), -1))
+        floor = _floor(scores, max_score, temperature, settings, VOCAB_SIZE=VOCAB_SIZE, TILE_TOKENS=TILE_TOKENS)
+        key_low = tl.load(settings + 4).to(tl.uint32)
+        key_high = tl.load(settings + 5).to(tl.uint32)
+        best_values = tl.zeros((TILE_TOKENS,), tl.float32)
+        for first_token in range(0, VOCAB_SIZE, TILE_TOKENS):
+            tokens = first_token + tl.arange(0, TILE_TOKENS)
+            values = tl.load(scores + tokens, mask=tokens < VOCAB_SIZE, other=-float("inf"))
+            weights = tl.exp((values - max_score) / temperature)
+            values = tl.where(weights >= floor, weights / _exponential_noise(tokens, key_low, key_high), 0.0)
+            best_tokens = tl.where(values > best_values, tokens, best_tokens)
+            best_values = tl.maximum(values, best_values)
+
+    lowest_best_token = tl.min(tl.where(best_values == tl.max(best_values), best_tokens, VOCAB_SIZE))
+    tl.store(out + row, tl.where(is_finite, lowest_best_token, _NO_TOKEN))
