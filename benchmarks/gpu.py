@@ -9,13 +9,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 from torch.nn import functional
 
 from braid import LLM, SamplingParams
@@ -23,199 +25,338 @@ from braid.backends import Setup
 from braid.backends.sizes import bytes_read
 from braid.backends.triton import TritonBackend
 from braid.backends.triton.steps import DeviceBatch, Shape
-from braid.checkpoint import Weight
 from braid.conformance.weights import FORMATS, floats, random_weight
-from braid.core.batch import Batch
+from braid.core.batch import PAGE_TOKENS, Batch, Rows, Unit
 from braid.core.draw import Draw
+from braid.core.stack import Stack
+from braid.models import build_model, open_checkpoint
 from braid.ops import Conv, DeltaRule, Experts, KVState, Linear, Mlp, Norm, Rope, Router
+from braid.ops.sharding import RankLayout
 
 DEVICE = torch.device(TritonBackend.default_device)
-SHRINK = 1 if DEVICE.type == "cuda" else 16  # the interpreter only shows that this program runs
+ON_GPU = DEVICE.type == "cuda"
+SHRINK = 1 if ON_GPU else 16  # the interpreter only shows that this program runs
 RNG = np.random.default_rng(0)
+
+# The sizes at which the kernels are timed.
+HEIGHT = 16384 // SHRINK**2
+WIDTH = 4096 // SHRINK
+CONTEXT_TOKENS = 16384 // SHRINK
+PREFILL_TOKENS = 512 // SHRINK
+VOCAB_SIZE = 151936 // SHRINK
+NUM_EXPERTS = 128 // SHRINK
+EXPERT_WIDTH = 512
+TOP_K = 8
+QUERY_HEADS = 64
+PREFILL_FORMATS = ("Q4_K", "INT4", "FP8")
+
+KERNEL_ROUNDS = 9
+FLUSH_BYTES = 2**27  # more than a GPU's L2 cache
+DISTINCT_ROWS = 32  # of a random matrix
+
+# The sizes at which the engines are timed.
+PROMPT_TOKENS = 512 // SHRINK**2
+DECODED_TOKENS = 64 if ON_GPU else 2
+WARM_UP_ROUNDS = 1 if ON_GPU else 0
+ENGINE_ROUNDS = 5 if ON_GPU else 1
+FEWER_EXPERTS = {"qwen3next": {"num_experts": 64}, "mimo": {"n_routed_experts": 16}}
+INTERPRETED_SIZES = {"hidden_size": 64, "vocab_size": 256, "intermediate_size": 64, "moe_intermediate_size": 32}
 
 Run = Callable[[], Any]
 
 
-def seconds(run: Run, as_graph: bool = True) -> float:
-    """Of one run from a cold cache. A graph leaves out the cost of launching, as decoding does."""
-    run()
-    if DEVICE.type != "cuda":
-        return wall_seconds(run)
-    if as_graph:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            run()
-        run = graph.replay
-    times, flush = [], torch.empty(2**27, dtype=torch.uint8, device=DEVICE)
-    for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.zero_(), start.record(), run(), end.record(), end.synchronize()
-        times.append(start.elapsed_time(end) / 1000)
-    return median(times)
-
-
 def wall_seconds(run: Run) -> float:
-    """For a run that ends by reading its result."""
+    """Returns the time of a run that ends by reading its result."""
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
 
 
-def normal(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def device_seconds(run: Run, *, as_graph: bool = True) -> float:
+    """Returns the time of one run from a cold cache. A graph leaves out the cost of launching, as decoding does."""
+    run()
+    if not ON_GPU:
+        return wall_seconds(run)
+    if as_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        run = graph.replay
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=DEVICE)
+    milliseconds = []
+    for _ in range(KERNEL_ROUNDS):
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        flush.zero_()
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        milliseconds.append(start.elapsed_time(end))
+    return median(milliseconds) / 1000
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
-def matrix(name: str, rows: int, columns: int) -> Weight:
-    sample = random_weight(name, 32, columns, RNG)
-    return replace(
-        sample, shape=(rows, columns), read=lambda start, stop: sample.read(0, 32)[np.arange(start, stop) % 32]
+def random_layer(format_name: str, num_rows: int, num_columns: int) -> Linear:
+    """Returns a layer whose matrix repeats a few random rows, which are quick to make."""
+    distinct = random_weight(format_name, DISTINCT_ROWS, num_columns, RNG)
+    stored = distinct.read(0, DISTINCT_ROWS)
+    weight = replace(
+        distinct, shape=(num_rows, num_columns), read=lambda start, stop: stored[np.arange(start, stop) % DISTINCT_ROWS]
     )
+    return Linear(weight)
 
 
-def kernels() -> Iterator[tuple[str, int, Run, Run | None]]:
-    """Each with the bytes that it must move, and the nearest that PyTorch has, in 16 bits."""
-    height, width, depth, vocabulary = 16384 // SHRINK**2, 4096 // SHRINK, 16384 // SHRINK, 151936 // SHRINK
-    kv, conv = KVState(4, 192, 128), Conv(floats(RNG.normal(size=(2 * width, 4))))
-    rule = DeltaRule(
-        num_key_heads=16 // SHRINK,
-        key_width=128,
-        value_width=128,
-        rates=(rates := floats(RNG.random(32 // SHRINK))),
-        rate_biases=rates,
-    )
-    backend = TritonBackend(Setup())
-    backend.allocate([kv, conv, rule], [depth // 32] * 3)
-    ops, dense = backend.ops, normal(height, width, dtype=torch.bfloat16)
+class Case(NamedTuple):
+    """One row of the kernels' table."""
 
-    for count in (1, 512 // SHRINK):
-        x, pages, positions = normal(count, width), range(depth // 32), range(depth - count, depth)
-        host = Batch.of(
-            [0] * count, positions, [0, count], pages, [0, len(pages)], [], [], [0], [-1] * (count - 1) + [0], [0], [0]
+    name: str
+    num_bytes: int  # that the kernel must move
+    ours: Run
+    theirs: Run | None = None  # the nearest that PyTorch has, in 16 bits
+    can_be_captured: bool = True
+
+
+class KernelCases:
+    """Makes the cases, all on one backend. Each must be timed before the next is made, since they share its step."""
+
+    def __init__(self) -> None:
+        rates = floats(RNG.random(32 // SHRINK))
+        self.kv = KVState(num_heads=4, key_width=192, value_width=128)
+        self.conv = Conv(floats(RNG.normal(size=(2 * WIDTH, 4))))
+        self.rule = DeltaRule(
+            num_key_heads=16 // SHRINK, key_width=128, value_width=128, rates=rates, rate_biases=rates
         )
-        batch = DeviceBatch.empty(Shape.of(host), DEVICE).fill(host, ops.state_cache)
-        for unit in ops.state_cache._units.values():
-            unit.zero_()
-        for name in FORMATS if count == 1 else ("Q4_K", "INT4", "FP8"):
-            layer = Linear(matrix(name, height, width))
-            size = backend.weight_bytes(layer.weight)
-            yield (
-                f"{name}, {count} tokens",
-                size,
-                lambda: ops.linear(x, layer),
-                lambda: functional.linear(x.bfloat16(), dense),
+        self.backend = TritonBackend(Setup())
+        self.backend.allocate([self.kv, self.conv, self.rule], [CONTEXT_TOKENS // PAGE_TOKENS] * len(Unit))
+        self.ops = self.backend.ops
+
+    def __iter__(self) -> Iterator[Case]:
+        self._fill_cache()
+        for num_tokens in (1, PREFILL_TOKENS):
+            batch = self._start_step(num_tokens)
+            yield from self._products(num_tokens)
+            yield from self._experts(num_tokens)
+            yield self._attention(num_tokens, batch)
+            yield self._norm_and_rope(num_tokens, batch)
+            yield self._convolution(num_tokens, batch)
+            yield self._delta_rule(num_tokens, batch)
+        yield self._sampling()
+
+    def _start_step(self, num_tokens: int, source_slot: int = 0) -> Batch:
+        """Gives the ops a batch of the context's last tokens, which saves its recurrent state in slot 0."""
+        pages = range(CONTEXT_TOKENS // PAGE_TOKENS)
+        batch = Batch.of(
+            token_ids=[0] * num_tokens,
+            positions=range(CONTEXT_TOKENS - num_tokens, CONTEXT_TOKENS),
+            row_starts=[0, num_tokens],
+            pages=pages,
+            page_starts=[0, len(pages)],
+            source_slots=[source_slot],
+            row_slots=[-1] * (num_tokens - 1) + [0],
+            num_replayed=[0],
+            num_drafts=[0],
+        )
+        self.ops.step = DeviceBatch(batch, Shape.of(batch), self.ops.state_cache, DEVICE)
+        return batch
+
+    def _fill_cache(self) -> None:
+        """Writes all pages and the slot, so that no kernel is timed on whatever a new allocation holds."""
+        batch = self._start_step(CONTEXT_TOKENS)
+        no_queries = normal(0, QUERY_HEADS * self.kv.key_width)
+        keys = normal(CONTEXT_TOKENS, self.kv.num_heads * self.kv.key_width)
+        values = normal(CONTEXT_TOKENS, self.kv.num_heads * self.kv.value_width)
+        self.ops.attention(no_queries, keys, values, self.kv, batch.with_output_rows(Rows.LOGITS), scale=1.0)
+
+        batch = self._start_step(1, source_slot=-1)
+        self._convolution(1, batch).ours()
+        self._delta_rule(1, batch).ours()
+
+    def _products(self, num_tokens: int) -> Iterator[Case]:
+        x = normal(num_tokens, WIDTH)
+        dense = normal(HEIGHT, WIDTH, dtype=torch.bfloat16)
+        format_names = FORMATS if num_tokens == 1 else PREFILL_FORMATS
+        for format_name in format_names:
+            layer = random_layer(format_name, HEIGHT, WIDTH)
+            yield Case(
+                f"{format_name}, {num_tokens} tokens",
+                num_bytes=self.backend.weight_bytes(layer.weight),
+                ours=partial(self.ops.linear, x, layer),
+                theirs=lambda: functional.linear(x.bfloat16(), dense),
             )
-            ops.matrices.clear()
+            self.ops.matrices.clear()
+
+    def _experts(self, num_tokens: int) -> Iterator[Case]:
+        router = Router(top_k=TOP_K, renormalize=True)
+        logits = normal(num_tokens, NUM_EXPERTS)
+        yield Case(
+            f"route, {num_tokens} tokens",
+            num_bytes=logits.nbytes,
+            ours=lambda: self.ops.route(logits, router),
+            theirs=lambda: logits.softmax(1).topk(TOP_K),
+        )
+
         mlps = [
-            Mlp(*(Linear(matrix("INT4", *shape)) for shape in [(512, width)] * 2 + [(width, 512)]))
-            for _ in range(128 // SHRINK)
+            Mlp(
+                gate=random_layer("INT4", EXPERT_WIDTH, WIDTH),
+                up=random_layer("INT4", EXPERT_WIDTH, WIDTH),
+                down=random_layer("INT4", WIDTH, EXPERT_WIDTH),
+            )
+            for _ in range(NUM_EXPERTS)
         ]
-        experts, router, logits = Experts(mlps), Router(8, True), normal(count, len(mlps))
-        routing, size = ops.route(logits, router), 3 * min(8 * count, len(mlps)) * mlps[0].up.weight.num_bytes
-        yield (
-            f"route, {count} tokens",
-            logits.nbytes,
-            lambda: ops.route(logits, router),
-            lambda: logits.softmax(1).topk(8),
+        experts = Experts(Stack.of(mlps))
+        x = normal(num_tokens, WIDTH)
+        routing = self.ops.route(logits, router)
+        expert_bytes = sum(layer.weight.num_bytes for layer in mlps[0].layers)
+        yield Case(
+            f"INT4 experts, {num_tokens} tokens",
+            num_bytes=min(TOP_K * num_tokens, NUM_EXPERTS) * expert_bytes,
+            ours=lambda: self.ops.experts(x, routing, experts),
         )
-        yield f"INT4 experts, {count} tokens", size, lambda: ops.experts(x, routing, experts), None
-        qkv = [normal(count, size) for size in (64 * 192, 4 * 192, 4 * 128)]
-        halves = [
-            normal(1, 4, *shape, dtype=torch.float16) for shape in ((16 * count, 192), (depth, 192), (depth, 128))
-        ]
-        yield (
-            f"attention at depth {depth}, {count} tokens",
-            halves[1].nbytes + halves[2].nbytes,
-            lambda: ops.attention(*qkv, kv, batch, 0.07),
-            lambda: functional.scaled_dot_product_attention(*halves),
+
+    def _attention(self, num_tokens: int, batch: Batch) -> Case:
+        kv = self.kv
+        q = normal(num_tokens, QUERY_HEADS * kv.key_width)
+        k = normal(num_tokens, kv.num_heads * kv.key_width)
+        v = normal(num_tokens, kv.num_heads * kv.value_width)
+        # PyTorch gets the query heads that share a KV head as further tokens.
+        queries = normal(1, kv.num_heads, QUERY_HEADS // kv.num_heads * num_tokens, kv.key_width, dtype=torch.float16)
+        keys = normal(1, kv.num_heads, CONTEXT_TOKENS, kv.key_width, dtype=torch.float16)
+        values = normal(1, kv.num_heads, CONTEXT_TOKENS, kv.value_width, dtype=torch.float16)
+        return Case(
+            f"attention at depth {CONTEXT_TOKENS}, {num_tokens} tokens",
+            num_bytes=keys.nbytes + values.nbytes,
+            ours=lambda: self.ops.attention(q, k, v, kv, batch, scale=kv.key_width**-0.5),
+            theirs=lambda: functional.scaled_dot_product_attention(queries, keys, values),
         )
-        norm, rope, wide = (
-            Norm(floats(np.ones(256)), 1e-6),
-            Rope(256, RNG.random(32, np.float32)),
-            normal(count, 2 * width),
+
+    def _norm_and_rope(self, num_tokens: int, batch: Batch) -> Case:
+        x = normal(num_tokens, WIDTH)
+        rope = Rope(head_width=256, frequencies=RNG.random(32, np.float32))
+        norm = Norm(floats(np.ones(rope.head_width)), eps=1e-6)
+        return Case(
+            f"norm and RoPE, {num_tokens} tokens",
+            num_bytes=2 * x.nbytes,
+            ours=lambda: self.ops.rope(x, rope, batch, norm),
+            theirs=lambda: functional.rms_norm(x, [WIDTH]),
         )
-        yield (
-            f"norm and RoPE, {count} tokens",
-            2 * x.nbytes,
-            lambda: ops.rope(x, rope, batch, norm),
-            lambda: functional.rms_norm(x, [width]),
+
+    def _convolution(self, num_tokens: int, batch: Batch) -> Case:
+        num_channels, num_taps = self.conv.weight.shape
+        x = normal(num_tokens, num_channels)
+        taps = self.ops.floats(self.conv.weight)[:, None]
+        return Case(
+            f"convolution, {num_tokens} tokens",
+            num_bytes=2 * x.nbytes,
+            ours=lambda: self.ops.causal_conv(x, self.conv, batch),
+            theirs=lambda: functional.silu(
+                functional.conv1d(x.T[None], taps, padding=num_taps - 1, groups=num_channels)
+            ),
         )
-        taps = ops.floats(conv.weight)[:, None]
-        yield (
-            f"convolution, {count} tokens",
-            2 * wide.nbytes,
-            lambda: ops.causal_conv(wide, conv, batch),
-            lambda: functional.silu(functional.conv1d(wide.T[None], taps, padding=3, groups=len(taps))),
+
+    def _delta_rule(self, num_tokens: int, batch: Batch) -> Case:
+        rule = self.rule
+        q = normal(num_tokens, rule.num_key_heads * rule.key_width)
+        k = normal(num_tokens, rule.num_key_heads * rule.key_width)
+        v = normal(num_tokens, rule.num_value_heads * rule.value_width)
+        a = normal(num_tokens, rule.num_value_heads)
+        b = normal(num_tokens, rule.num_value_heads)
+        return Case(
+            f"delta rule, {num_tokens} tokens",
+            num_bytes=2 * self.backend.unit_bytes(rule),
+            ours=lambda: self.ops.delta_rule(q, k, v, a=a, b=b, rule=rule, batch=batch),
         )
-        inputs = [normal(count, size // SHRINK) for size in (2048, 2048, 4096, 32, 32)]
-        yield (
-            f"delta rule, {count} tokens",
-            2 * backend.unit_bytes(rule),
-            lambda: ops.delta_rule(*inputs, rule, batch),
-            None,
+
+    def _sampling(self) -> Case:
+        logits = normal(1, VOCAB_SIZE)
+        return Case(
+            "sampling with top-p",
+            num_bytes=logits.nbytes,
+            ours=lambda: self.backend.sample(logits, [Draw(temperature=1.0, top_p=0.9)]),
+            theirs=lambda: logits.softmax(1).sort(),
+            can_be_captured=False,  # it reads its token on the host
         )
-    logits = normal(1, vocabulary)
-    yield (
-        "sampling with top-p",
-        logits.nbytes,
-        lambda: backend.sample(logits, [Draw(1.0, 0.9)]),
-        lambda: logits.softmax(1).sort(),
-    )
 
 
-def race(name: str, shape: dict[str, Any], bandwidth: float) -> str:
-    fewer = {"num_experts": 64} if name == "qwen3next" else {"n_routed_experts": 16}
-    small = (
-        {"hidden_size": 64, "vocab_size": 256, "intermediate_size": 64, "moe_intermediate_size": 32}
-        if SHRINK > 1
-        else {}
-    )
+def print_kernels(bandwidth: float) -> None:
+    print("| Kernel | Microseconds | Of the bandwidth | Times PyTorch's speed |")
+    print("|---|---|---|---|")
+    for case in KernelCases():
+        seconds = device_seconds(case.ours, as_graph=case.can_be_captured)
+        share = case.num_bytes / seconds / bandwidth
+        ratio = f"{device_seconds(case.theirs) / seconds:.2f}" if case.theirs else ""
+        print(f"| {case.name} | {seconds * 1e6:.0f} | {share:.0%} | {ratio} |", flush=True)
+
+
+class Speeds(NamedTuple):
+    """An engine's tokens a second."""
+
+    prefill: float
+    decode: float
+
+
+def measure_speeds(*engines: Callable[[int], Any]) -> list[Speeds]:
+    """Times each `generate(num_tokens)`, in turns. Decoding's time is what a longer reply adds to a first token."""
+    rounds = []  # [rounds, engines, lengths]
+    for _ in range(WARM_UP_ROUNDS + ENGINE_ROUNDS):
+        times = []
+        for generate in engines:
+            times.append([wall_seconds(partial(generate, length)) for length in (1, 1 + DECODED_TOKENS)])
+        rounds.append(times)
+    medians = np.median(rounds[WARM_UP_ROUNDS:], axis=0)
+    return [Speeds(PROMPT_TOKENS / first, DECODED_TOKENS / (whole - first)) for first, whole in medians]
+
+
+def compare_engines(name: str, shape: dict[str, Any], bandwidth: float) -> str:
+    """Runs one random model on Braid and on transformers, and returns its row of the table."""
+    settings = shape | FEWER_EXPERTS[name]
+    if not ON_GPU:
+        settings |= INTERPRETED_SIZES
     with DEVICE:
-        config = transformers.AutoConfig.for_model(**shape | fewer | small)
+        config = transformers.AutoConfig.for_model(**settings)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    prompt, count = RNG.integers(0, 256, 512 // SHRINK**2).tolist(), 64 // SHRINK // (1 + (SHRINK > 1))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
+        bytes_per_token = bytes_read(build_model(open_checkpoint(Path(folder)), RankLayout()), PROMPT_TOKENS)
         llm = LLM(
             folder, backend="triton", max_model_len=1024, kv_cache_memory_bytes=2**29, enable_prefix_caching=False
         )
+    prompt = RNG.integers(0, INTERPRETED_SIZES["vocab_size"], PROMPT_TOKENS).tolist()
 
-    def ours(length: int) -> None:
-        llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=length, ignore_eos=True))
+    def on_braid(num_tokens: int) -> None:
+        params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
+        llm.generate({"prompt_token_ids": prompt}, params)
 
-    def theirs(length: int) -> None:
-        model.generate(
-            torch.tensor([prompt], device=DEVICE), do_sample=False, min_new_tokens=length, max_new_tokens=length
-        ).tolist()
+    def on_transformers(num_tokens: int) -> None:
+        inputs = torch.tensor([prompt], device=DEVICE)
+        model.generate(inputs, do_sample=False, min_new_tokens=num_tokens, max_new_tokens=num_tokens).tolist()
 
-    rounds = [
-        [[wall_seconds(lambda: run(length)) for length in (1, 1 + count)] for run in (ours, theirs)]
-        for _ in range(6 if SHRINK == 1 else 1)
-    ]
-    prefill, whole = np.median(rounds[-5:], axis=0).T
-    speed = count / (whole - prefill)
-    size = bytes_read(llm._frontend.driver._tracker.engine.executor.model, len(prompt))
-    cells = (
-        f"{len(prompt) / prefill[0]:.0f} | {prefill[1] / prefill[0]:.1f} | {speed[0]:.0f} | {speed[0] / speed[1]:.1f}"
-    )
-    return f"| {name} | {cells} | {size * speed[0] / bandwidth:.0%} |"
+    with llm:
+        ours, theirs = measure_speeds(on_braid, on_transformers)
+    prefill = f"{ours.prefill:.0f} | {ours.prefill / theirs.prefill:.1f}"
+    decode = f"{ours.decode:.0f} | {ours.decode / theirs.decode:.1f}"
+    return f"| {name} | {prefill} | {decode} | {bytes_per_token * ours.decode / bandwidth:.0%} |"
+
+
+def print_engines(bandwidth: float) -> None:
+    print("| Model, BF16 | Prefill | Times transformers | Decode | Times transformers | Of the bandwidth |")
+    print("|---|---|---|---|---|---|")
+    shapes = json.loads(Path(__file__).with_name("shapes.json").read_text())
+    for name, shape in shapes.items():
+        print(compare_engines(name, shape, bandwidth), flush=True)
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     memory = normal(2**28 // SHRINK**2)
-    bandwidth = memory.nbytes / seconds(memory.sum)
+    bandwidth = memory.nbytes / device_seconds(memory.sum)
     print(f"{TritonBackend(Setup()).description}. Memory reads at {bandwidth / 1e9:.0f} GB/s.\n")
-    print("| Kernel | Microseconds | Of the bandwidth | Times PyTorch's speed |\n|---|---|---|---|")
-    for name, size, ours, theirs in kernels():
-        taken = seconds(ours, as_graph=not name.startswith("sampling"))
-        ratio = f"{seconds(theirs) / taken:.2f}" if theirs else ""
-        print(f"| {name} | {taken * 1e6:.0f} | {size / taken / bandwidth:.0%} | {ratio} |", flush=True)
-    print(
-        "\n| Model, BF16 | Prefill | Times transformers | Decode | Times transformers | Of the bandwidth |\n"
-        + "|---" * 6
-        + "|"
-    )
-    for name, shape in json.loads(Path(__file__).with_name("shapes.json").read_text()).items():
-        print(race(name, shape, bandwidth), flush=True)
+    print_kernels(bandwidth)
+    print()
+    print_engines(bandwidth)
 
 
 if __name__ == "__main__":
