@@ -3,26 +3,38 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from braid.checkpoint.config import read_config
-from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, mtp_files
+from braid.checkpoint.gguf.companions import is_companion, is_mtp_head, mtp_files
+from braid.checkpoint.gguf.reader import SPLIT_SUFFIX
 from braid.checkpoint.safetensors.folder import INDEX, LENGTH_BYTES, QUANTIZATION_FILES
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")
 
+# Is given a config.json, or the header of a GGUF file, before any weights are downloaded. It raises to refuse them.
+Vet = Callable[[Path], None]
+
 _TEXT_FILES = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template)\.json|chat_template\.jinja"
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
 )
+_VOCABULARY_FILES = ("vocab.json", "merges.txt")  # which stand in for a tokenizer.json
 _SHARD = re.compile(r"model[^/]*\.safetensors")
 _DEFAULT_QUANTIZATION = "Q4_K_M"
-_MAX_HEADER_BYTES = 32 * 2**20  # three times that of a GGUF file with 250,000 tokens
+_MAX_GGUF_HEADER_BYTES = 32 * 2**20  # three times that of a file with 250,000 tokens
+_MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
+_NUM_DOWNLOADS_AT_ONCE = 8
 _PROBE_SECONDS = 10
 _READ_SECONDS = 60
 
@@ -35,32 +47,50 @@ class _Repository:
     revision: str | None
     files: list[str]
     is_offline: bool
-    headers_into: Path | None  # the folder to fetch only the beginnings of files into
+    headers_into: Path | None  # the folder to fetch only the beginnings of weight files into
 
     def fetch(self, file: str) -> Path:
         if self.headers_into and not self.is_offline:
             return _fetch_header(self.name, file, self.revision, self.headers_into)
         return Path(hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=self.is_offline))
 
+    def fetch_all(self, files: Iterable[str]) -> list[Path]:
+        with ThreadPool(_NUM_DOWNLOADS_AT_ONCE) as pool:  # unlike an executor's threads, these do not hold Ctrl-C up
+            return pool.map(self.fetch, files, chunksize=1)
+
+    def has_downloaded(self, file: str) -> bool:
+        return isinstance(hub.try_to_load_from_cache(self.name, file, revision=self.revision), str)
+
 
 def download(
-    repo: str, quantization: str | None, revision: str | None, weights: bool, headers_into: Path | None
+    repo: str,
+    quantization: str | None,
+    revision: str | None,
+    *,
+    weights: bool,
+    headers_into: Path | None,
+    vet: Vet | None,
 ) -> Path:
     """Downloads a model, and returns its folder or first GGUF file. Without a network, an earlier download serves.
 
     Without `weights`, only what holds the tokenizer is wanted.
     """
     try:
-        repository = _open_repository(repo, revision, headers_into)
-        if weights:
-            has_folder = INDEX in repository.files or any(map(_SHARD.fullmatch, repository.files))
-        else:
-            has_folder = "tokenizer.json" in repository.files
-        if quantization or not has_folder:
-            return _download_gguf(repository, quantization, weights)
-        return _download_folder(repository, weights)
+        latest, *older = _open_repository(repo, revision, headers_into)
+        try:
+            return _download_model(latest, quantization, weights, vet)
+        except BraidError:
+            for repository in older:
+                with suppress(BraidError):
+                    return _download_model(repository, quantization, weights, vet)
+            raise
     except BraidError:
         raise
+    except GatedRepoError:
+        raise BraidError(
+            f"{repo} is gated: accept its licence at {hub.constants.ENDPOINT}/{repo}, and set HF_TOKEN to a token of "
+            "that account"
+        ) from None
     except Exception as error:
         advice = "check the name and the network, set HF_TOKEN for a private model, or give a downloaded copy's path"
         raise BraidError(
@@ -68,68 +98,89 @@ def download(
         ) from None
 
 
-def _open_repository(repo: str, revision: str | None, headers_into: Path | None) -> _Repository:
-    is_offline = False
+def _open_repository(repo: str, revision: str | None, headers_into: Path | None) -> list[_Repository]:
+    """Returns the revision on the Hub or, without a network, the downloaded commits that may stand for it."""
     try:
         # The listing alone would retry for half a minute.
         hub.get_session().head(hub.constants.ENDPOINT, timeout=_PROBE_SECONDS)
         files = hub.list_repo_files(repo, revision=revision)
     except Exception as error:  # which errors mean "no network" depends on the client's HTTP library
-        files = _cached_files(repo, revision)
-        if not files:
+        commits = _downloaded_commits(repo, revision)
+        if not commits:
             raise
-        is_offline = True
         logger.warning("using the downloaded copy of %s, since the Hub did not list it (%s)", repo, _cause(error))
-    return _Repository(repo, revision, files, is_offline=is_offline, headers_into=headers_into)
+        return commits
+    return [_Repository(repo, revision, files, is_offline=False, headers_into=headers_into)]
 
 
-def _download_gguf(repository: _Repository, quantization: str | None, weights: bool) -> Path:
-    """Fetches the parts of one GGUF model and, with `weights`, the MTP head beside it. Returns the first part."""
+def _download_model(repository: _Repository, quantization: str | None, weights: bool, vet: Vet | None) -> Path:
+    files = repository.files
+    if weights:
+        has_folder = INDEX in files or any(map(_SHARD.fullmatch, files))
+    else:
+        has_folder = "tokenizer.json" in files or all(file in files for file in _VOCABULARY_FILES)
+    if quantization or not has_folder:
+        return _download_gguf(repository, quantization, weights, vet)
+    return _download_folder(repository, weights, vet)
+
+
+def _download_gguf(repository: _Repository, quantization: str | None, weights: bool, vet: Vet | None) -> Path:
+    """Fetches the parts of one GGUF model and, with `weights`, its MTP head. Returns the first part."""
     parts = choose_gguf(repository.name, repository.files, quantization)
-    paths = [repository.fetch(part) for part in parts]
+    if vet and not repository.has_downloaded(parts[0]):
+        with tempfile.TemporaryDirectory() as scratch:
+            header = _fetch_header(repository.name, parts[0], repository.revision, Path(scratch))
+            vet(header.rename(header.with_name(SPLIT_SUFFIX.sub(".gguf", header.name))))  # no other part is there
+    heads = []
     if weights:
         heads = mtp_files(PurePosixPath(parts[0]), map(PurePosixPath, repository.files))
-        if heads:
-            repository.fetch(str(heads[0]))
-    return paths[0]
+    return repository.fetch_all([*parts, *map(str, heads[:1])])[0]
 
 
-def _download_folder(repository: _Repository, weights: bool) -> Path:
+def _download_folder(repository: _Repository, weights: bool, vet: Vet | None) -> Path:
     """Fetches the configs, the tokenizer and, with `weights`, the safetensors files. Returns their folder."""
     if weights and "config.json" not in repository.files:
         raise BraidError(f"{repository.name} has no config.json")
-    if repository.headers_into:
-        text_files = ["config.json"]
-    else:
-        text_files = [file for file in repository.files if _TEXT_FILES.fullmatch(file)]
-    paths = [repository.fetch(file) for file in text_files]
+    if vet:
+        vet(repository.fetch("config.json"))
+    text_files = ["config.json"] if repository.headers_into else _text_files(repository.files)
+    text_files.sort(key=lambda file: "/" in file)  # so that the first is at the top
+    paths = repository.fetch_all(text_files)
     if weights:
         _download_weights(repository)
     return paths[0].parent
 
 
+def _text_files(files: list[str]) -> list[str]:
+    """Returns those of a repository's files that hold its configs, its tokenizer and its templates."""
+    wanted = [file for file in files if _TEXT_FILES.fullmatch(file)]
+    if "tokenizer.json" not in files:
+        wanted += [file for file in files if file in _VOCABULARY_FILES]
+    return wanted
+
+
 def _download_weights(repository: _Repository) -> None:
-    for file in QUANTIZATION_FILES:
-        if file in repository.files:
-            repository.fetch(file)
-    shards = {file for file in repository.files if _SHARD.fullmatch(file)}
+    wanted = {file for file in repository.files if file in QUANTIZATION_FILES or _SHARD.fullmatch(file)}
     if INDEX in repository.files:
         weight_map = read_config(repository.fetch(INDEX)).section("weight_map")
         listed = weight_map.values.values()
-        shards |= {file for file in repository.files if file.endswith(".safetensors") and file in listed}
-    for shard in sorted(shards):
-        repository.fetch(shard)
+        wanted |= {file for file in repository.files if file.endswith(".safetensors") and file in listed}
+    repository.fetch_all(sorted(wanted))
 
 
 def _fetch_header(repo: str, file: str, revision: str | None, folder: Path) -> Path:
-    """Writes a sparse file of the real size, with only its beginning filled in, and returns its path."""
+    """Writes a sparse file of the real size, with only its header filled in. A file without weights comes whole."""
     url = hub.hf_hub_url(repo, file, revision=revision)
-    num_bytes = _MAX_HEADER_BYTES
     if file.endswith(".safetensors"):
         beginning, _ = _first_bytes(url, LENGTH_BYTES)
-        num_bytes = min(num_bytes, LENGTH_BYTES + int.from_bytes(beginning[:LENGTH_BYTES], "little"))
+        header_bytes = int.from_bytes(beginning[:LENGTH_BYTES], "little")
+        num_bytes = LENGTH_BYTES + min(header_bytes, _MAX_SAFETENSORS_HEADER_BYTES)
+    elif file.endswith(".gguf"):
+        num_bytes = _MAX_GGUF_HEADER_BYTES
+    else:
+        _, num_bytes = _first_bytes(url, 1)
     header, file_size = _first_bytes(url, num_bytes)
-    path = folder / Path(file).name
+    path = folder / PurePosixPath(file).name
     path.write_bytes(header)
     os.truncate(path, file_size)
     return path
@@ -158,17 +209,24 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def _cached_files(repo: str, revision: str | None) -> list[str]:
-    """Returns the names of the files of this revision that are in the Hub client's cache."""
+def _downloaded_commits(repo: str, revision: str | None) -> list[_Repository]:
+    """Returns the commits in the Hub client's cache that may stand for this revision, the best first.
+
+    Each download goes under the commit of its day. So where no revision is asked for, older commits count too.
+    """
     if not Path(hub.constants.HF_HUB_CACHE).is_dir():
         return []
-    for cached_repo in hub.scan_cache_dir().repos:
-        if cached_repo.repo_id != repo:
-            continue
-        for cached in cached_repo.revisions:
-            if (revision or "main") in (*cached.refs, cached.commit_hash):
-                return [file.file_path.relative_to(cached.snapshot_path).as_posix() for file in cached.files]
-    return []
+    cached_repos = [cached for cached in hub.scan_cache_dir().repos if cached.repo_id == repo]
+    commits = [commit for cached in cached_repos for commit in cached.revisions]
+    chosen = [commit for commit in commits if (revision or "main") in (*commit.refs, commit.commit_hash)]
+    if revision is None:
+        unnamed = [commit for commit in commits if not commit.refs]
+        chosen += sorted(unnamed, key=lambda commit: commit.last_modified, reverse=True)
+    repositories = []
+    for commit in chosen:
+        files = [file.file_path.relative_to(commit.snapshot_path).as_posix() for file in commit.files]
+        repositories.append(_Repository(repo, commit.commit_hash, files, is_offline=True, headers_into=None))
+    return repositories
 
 
 def choose_gguf(repo: str, names: Iterable[str], quantization: str | None) -> list[str]:
@@ -192,12 +250,12 @@ def choose_gguf(repo: str, names: Iterable[str], quantization: str | None) -> li
 
 
 def _gguf_models(names: Iterable[str], with_heads: bool) -> dict[str, list[str]]:
-    """Returns the parts of each GGUF model, by its name. Projectors and importance matrices are no models."""
+    """Returns the parts of each GGUF model, by its name. MTP heads count as models only `with_heads`."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
-        if not name.endswith(".gguf") or re.search(r"mmproj|imatrix\.", name):
-            continue
-        if with_heads or not re.search(r"(^|/)mtp-", name):
+        file = PurePosixPath(name)
+        is_wanted_head = with_heads and is_mtp_head(file)
+        if file.suffix == ".gguf" and (is_wanted_head or not is_companion(file)):
             model = SPLIT_SUFFIX.sub("", name).removesuffix(".gguf")
             models.setdefault(model, []).append(name)
     return models

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import why_missing
-from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf
+from braid.checkpoint.gguf.companions import is_companion
+from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf, read_metadata
 from braid.checkpoint.gguf.translate import GgufConventions, translate
 from braid.checkpoint.requantize import TARGETS
 from braid.checkpoint.safetensors.conventions import FolderConventions, open_folder, text_config
@@ -61,10 +62,12 @@ def locate(
     *,
     weights: bool = True,
     headers_into: Path | None = None,
+    vet: Callable[[Path], None] | None = None,
 ) -> Path:
     """Returns a local path as it is, or downloads a Hub id (`repo` or `repo:QUANTIZATION`) and returns its path.
 
     With `headers_into`, the download goes to that folder, and its weight files are empty behind their headers.
+    `vet` is given the config or the GGUF header before any weights are downloaded, and raises to refuse them.
     """
     if not isinstance(model, str | os.PathLike) or not model:
         raise BraidError(f"the model must be a path or a Hub id, not {model!r}")
@@ -76,7 +79,19 @@ def locate(
         raise BraidError(f"{model}: no such file or folder{why_missing(path)}")
     from braid.checkpoint.hub import download  # a local model never imports a network client
 
-    return download(hub_id["repo"], hub_id["quantization"], revision, weights, headers_into)
+    repo, quantization = hub_id.group("repo", "quantization")
+    return download(repo, quantization, revision, weights=weights, headers_into=headers_into, vet=vet)
+
+
+def check_family(path: Path, families: Mapping[str, Conventions], overrides: Mapping[str, Any]) -> None:
+    """Refuses a config.json or a GGUF header that is of none of these families."""
+    if path.suffix == ".json":
+        config = read_config(path).overridden(overrides)
+        model_type, _ = _find_family(config.text("model_type"), families)
+        config.overridden({"model_type": model_type}).choice("model_type", tuple(families))
+    else:
+        architectures = dict.fromkeys(family.gguf.architecture for family in families.values() if family.gguf)
+        read_metadata(path).choice("general.architecture", tuple(architectures))
 
 
 def read_checkpoint(
@@ -93,7 +108,7 @@ def read_checkpoint(
 def _only_gguf_in(folder: Path) -> Path | None:
     """Returns the first file of the folder's GGUF model, if it has one. Draft heads and projectors do not count."""
     files = sorted(folder.glob("*.gguf"))
-    files = [file for file in files if not file.name.startswith(("mtp-", "mmproj"))] or files
+    files = [file for file in files if not is_companion(file)] or files
     if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
         raise BraidError(f"{folder} holds several models; name one of {', '.join(file.name for file in files)}")
     return files[0] if files else None

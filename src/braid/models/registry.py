@@ -1,11 +1,13 @@
 """The list of families, and the two steps that go by it: opening a checkpoint and building its model."""
 
 import importlib
+import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from braid.checkpoint import Checkpoint, read_checkpoint
+from braid.checkpoint import Checkpoint, check_family, locate, read_checkpoint
 from braid.layers.decoder import Decoder
 from braid.models.family import Family
 from braid.ops.sharding import RankLayout
@@ -30,6 +32,14 @@ FAMILIES: dict[str, Family] = {
 def open_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None, allow_bare: bool = False) -> Checkpoint:
     """Reads a checkpoint's headers. With `allow_bare`, a config with no weights beside it will do."""
     return read_checkpoint(path, FAMILIES, overrides or {}, allow_bare)
+
+
+def fetch_checkpoint(
+    model: str | os.PathLike[str], revision: str | None, overrides: Mapping[str, Any] | None
+) -> Checkpoint:
+    """Opens a path or a Hub id. A model of an unknown family is refused before its weights are downloaded."""
+    vet = partial(check_family, families=FAMILIES, overrides=overrides or {})
+    return open_checkpoint(locate(model, revision, vet=vet), overrides)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -6,11 +6,10 @@ Read by hand because the `gguf` package's reader takes four seconds on a 49,000-
 import mmap
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from braid.checkpoint.config import Config
@@ -169,7 +168,7 @@ def _open(path: Path) -> Iterator[_Header]:
             raise BraidError(f"{path} is truncated: it ends inside its header ({UNFINISHED})") from None
 
 
-def _parts(path: Path) -> list[Path]:
+def model_parts(path: Path) -> list[Path]:
     """Returns all files of the model that this file is a part of, in order.
 
     Links are not resolved: in a Hub cache each part is a link to a file that is named by its hash.
@@ -197,21 +196,15 @@ def _check_place(part: Path, metadata: Config, number: int, count: int) -> None:
         )
 
 
-def mtp_files(model: PurePath, files: Iterable[PurePath]) -> list[PurePath]:
-    """Returns the `mtp-*.gguf` files in the model's folder, from the one whose name is most like the model's."""
-    heads = sorted(file for file in files if file.parent == model.parent and file.match("mtp-*.gguf"))
-    return sorted(heads, key=lambda head: SequenceMatcher(None, head.name, model.name).ratio(), reverse=True)
-
-
 def read_metadata(path: Path) -> Config:
     """Reads the metadata of the model that this file is, or is a part of."""
-    with _open(_parts(path)[0]) as header:
+    with _open(model_parts(path)[0]) as header:
         return header.metadata
 
 
 def read_gguf(path: Path) -> tuple[Config, dict[str, Weight]]:
     """Reads the metadata and the list of tensors of the model that this file is, or is a part of."""
-    parts = _parts(path)
+    parts = model_parts(path)
     metadata = []
     tensors: dict[str, Weight] = {}
     for number, part in enumerate(parts, start=1):

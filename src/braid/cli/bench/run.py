@@ -10,7 +10,6 @@ from typing import Any
 from braid.backends import choose_backend
 from braid.backends.native.kernels import load_kernels
 from braid.backends.sizes import bytes_read
-from braid.checkpoint import locate
 from braid.cli.bench.profile import profile
 from braid.cli.bench.rivals import Rival, Rivals
 from braid.cli.bench.table import table
@@ -22,7 +21,7 @@ from braid.core import validation as check
 from braid.errors import BraidError
 from braid.frontend.blocking import BlockingDriver
 from braid.frontend.frontend import Frontend
-from braid.models import build_model, open_checkpoint
+from braid.models import build_model, fetch_checkpoint
 from braid.ops.sharding import RankLayout
 
 _DEFAULTS = {"prefill": [512], "decode": [128], "depth": [4096], "sequences": [4, 16], "verify": [0]}
@@ -58,7 +57,7 @@ def run(parsed: argparse.Namespace) -> None:
     """Checks all flags against the checkpoint's headers, and only then loads the model and measures it."""
     check.integer("--rounds", parsed.rounds, 1)
     programs = [Rival.parse(text) for text in parsed.peer]
-    checkpoint = open_checkpoint(locate(parsed.model, parsed.revision), parsed.hf_overrides)
+    checkpoint = fetch_checkpoint(parsed.model, parsed.revision, parsed.hf_overrides)
     checkpoint = checkpoint.quantized(Options(**engine_options(parsed)).quantization)
     if programs and checkpoint.metadata is None:
         raise BraidError("peers run the same file as Braid, so --peer needs a GGUF model")

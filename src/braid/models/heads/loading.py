@@ -6,7 +6,7 @@ from pathlib import Path
 
 from braid.checkpoint import Checkpoint, WeightStore, locate
 from braid.checkpoint.config import read_config
-from braid.checkpoint.gguf.reader import mtp_files
+from braid.checkpoint.gguf.companions import mtp_files
 from braid.checkpoint.safetensors.conventions import FolderConventions, open_folder
 from braid.checkpoint.store import MTP_PART
 from braid.config.speculative import SpeculativeConfig
@@ -18,6 +18,8 @@ from braid.models.registry import family_of, open_checkpoint
 from braid.ops.sharding import RankLayout
 
 logger = logging.getLogger("braid")
+
+_NEARBY_HEADS = ("mtp-*", "MTP/mtp-*", "mtp/mtp-*")  # in the model's folder, and in the one above
 
 
 def add_draft_head(
@@ -90,10 +92,13 @@ def _find_mtp(target: Checkpoint, named: Path | None) -> Checkpoint | None:
 
 
 def _gguf_beside(target: Checkpoint) -> Checkpoint | None:
-    """Returns the `mtp-*.gguf` next to a GGUF model that fits it, with the most similar name."""
+    """Returns the `mtp-*.gguf` near a GGUF model that fits it, and is likeliest to be its own."""
     if not target.weights.is_gguf:
         return None
-    for path in mtp_files(target.path, target.path.parent.glob("mtp-*")):
+    model = target.path.absolute()
+    folders = (model.parent, model.parent.parent)
+    nearby = {file for folder in folders for pattern in _NEARBY_HEADS for file in folder.glob(pattern)}
+    for path in mtp_files(model, nearby):
         try:
             head = open_checkpoint(Path(path))
         except BraidError as error:
