@@ -2,6 +2,8 @@
 
 import argparse
 import io
+import logging
+import select
 import sys
 import time
 from contextlib import closing, suppress
@@ -10,14 +12,20 @@ from dataclasses import replace
 from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from braid.config.outputs import RequestOutput
 from braid.config.sampling_params import SamplingParams
+from braid.core.terminal import printable
 from braid.errors import BraidError
 from braid.frontend.llm import LLM
 
+logger = logging.getLogger("braid")
+
 _Messages = list[dict[str, str]]
+
+_PIPE_PATIENCE_SECONDS = 3  # a program that starts this one may hand down a pipe that it never writes to or closes
+_MAX_PIPED_BYTES = 2**26
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-p", "--prompt", help="answer this and exit")
+    parser.add_argument("-p", "--prompt", help="answer this, after any text that is piped in, and exit")
     parser.add_argument("--system", help="the system message")
     add_sampling_flags(parser, "the rest of the context")
     add_engine_flags(parser)
@@ -34,7 +42,30 @@ def run(parsed: argparse.Namespace) -> None:
         if parsed.prompt is None:
             _converse(llm, opening, params)
         else:
-            _answer(llm, [*opening, {"role": "user", "content": parsed.prompt}], params)
+            piped = _piped_text()
+            content = f"{piped}\n\n{parsed.prompt}" if piped else parsed.prompt
+            _answer(llm, [*opening, {"role": "user", "content": content}], params)
+
+
+def _piped_text() -> str:
+    """Returns the text on the standard input, without its last line ends, or "" if that is a terminal."""
+    try:
+        descriptor = sys.stdin.fileno()
+    except (AttributeError, ValueError):  # closed, or no file
+        return ""
+    if sys.stdin.isatty():
+        return ""
+    readable, _, _ = select.select([descriptor], [], [], _PIPE_PATIENCE_SECONDS)
+    if not readable:
+        logger.warning("nothing came on standard input in %d seconds, so the prompt goes alone", _PIPE_PATIENCE_SECONDS)
+        return ""
+    data = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
+    if len(data) > _MAX_PIPED_BYTES:
+        raise BraidError(f"the standard input has more than {_MAX_PIPED_BYTES:,} bytes")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError:
+        raise BraidError("the standard input is not UTF-8 text") from None
 
 
 def _converse(llm: LLM, opening: _Messages, params: SamplingParams) -> None:
@@ -62,17 +93,19 @@ def _converse(llm: LLM, opening: _Messages, params: SamplingParams) -> None:
             except (BraidError, KeyboardInterrupt) as error:
                 if not is_interactive:
                     raise
-                print(f"\n[{str(error) or 'stopped'}; this turn is left out]", file=sys.stderr)
+                print(printable(f"\n[{str(error) or 'stopped'}; this turn is left out]"), file=sys.stderr)
 
 
 def _answer(llm: LLM, messages: _Messages, params: SamplingParams) -> str:
     """Prints the answer as it arrives, and then its speed. Returns its text."""
     outputs = []
     arrival_times = []
+    is_terminal = sys.stdout.isatty()  # a file or a program gets the text as it is
     began = time.perf_counter()
     with closing(llm.stream_chat(messages, params)) as stream:
         for output in stream:
-            print(output.outputs[0].text, end="", flush=True)
+            text = output.outputs[0].text
+            print(printable(text) if is_terminal else text, end="", flush=True)
             outputs.append(output)
             arrival_times.append(time.perf_counter())
     print(flush=True)

@@ -25,7 +25,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser, default_length: str) -> 
     """Adds flags for the common sampling parameters. `default_length` describes the default of --max-tokens."""
     parser.add_argument("--max-tokens", type=int, metavar="N", help=f"of each answer; by default {default_length}")
     for name, value_type in _SAMPLING_TYPES.items():
-        parser.add_argument(_flag_of(name), type=value_type, metavar="X", help="by default the checkpoint's")
+        parser.add_argument(flag_of(name), type=value_type, metavar="X", help="by default the checkpoint's")
 
 
 def sampling_options(parsed: argparse.Namespace) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Adds a flag for each field of `Options`. Its default is None, so that the option's own default holds."""
     group = parser.add_argument_group("engine")
     for option in fields(Options):
-        flag = _flag_of(option.name)
+        flag = flag_of(option.name)
         kind = option.metadata["kind"]
         meaning = option.metadata["help"]
         if option.default is not None:
@@ -56,7 +56,8 @@ def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
     return _given(parsed, (option.name for option in fields(Options)))
 
 
-def _flag_of(name: str) -> str:
+def flag_of(name: str) -> str:
+    """Returns the flag that sets an option or a sampling parameter."""
     return "--" + name.replace("_", "-")
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from braid.cli.batch_files import OutputFile, Record, open_output, read_lines
 from braid.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from braid.cli.provenance import Provenance
 from braid.config.options import Options
+from braid.core.terminal import printable
 from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver
 from braid.frontend.frontend import Frontend
@@ -35,9 +37,9 @@ def run(parsed: argparse.Namespace) -> int:
     lines = read_lines(parsed.input)
     if parsed.output.is_file() and parsed.output.samefile(parsed.input):
         raise BraidError("--input and --output are the same file")
-    with open_output(parsed.output, lines) as output:
+    with open_output(parsed.output, lines, Provenance(parsed.model, options, sampling)) as output:
         for number, message in output.errors.items():
-            print(f"{parsed.input}: line {number}: {message}", file=sys.stderr)
+            print(printable(f"{parsed.input}: line {number}: {message}"), file=sys.stderr)
         num_done_before = len(output.done)
         num_cut_off = 0
         if num_done_before < len(lines):
@@ -101,7 +103,7 @@ async def _answer_all(
                 record = await task
                 output.write(number, record)
                 if record["error"]:
-                    bar.write(f"{source}: line {number}: {record['error']['message']}", sys.stderr)
+                    bar.write(printable(f"{source}: line {number}: {record['error']['message']}"), sys.stderr)
                 elif _is_cut_off(record):
                     num_cut_off += 1
                 bar.update()

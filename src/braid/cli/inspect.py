@@ -13,6 +13,7 @@ from braid.cli.flags import add_engine_flags, engine_options
 from braid.config.options import Options
 from braid.core.batch import PAGE_TOKENS, Unit
 from braid.core.system import format_bytes
+from braid.core.terminal import printable
 from braid.errors import BraidError
 from braid.models import open_checkpoint
 from braid.ops.sharding import RankLayout
@@ -40,7 +41,7 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.json:
         print(json.dumps(facts, indent=1))
     else:
-        print(_describe(facts))
+        print(printable(_describe(facts)))
 
 
 def _gather_facts(plan: Plan) -> Facts:

@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 _KIB = 1024
 
+# The limits of `ulimit -d` and `ulimit -v`: each with the line of /proc/self/status that counts against it, and the
+# bytes to leave. Each thread that starts later takes addresses for its stack and its heap, far more than it uses.
+_PROCESS_LIMITS = ((resource.RLIMIT_DATA, "VmData:", 0), (resource.RLIMIT_AS, "VmSize:", 2**29))
+
 
 def _words(path: Path) -> list[str]:
     """Returns the words of a file, or none if it cannot be read."""
@@ -160,10 +164,11 @@ def available_memory(root: Path = Path("/")) -> int:
         if left is not None:
             available = min(available, left)
 
-    data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    if data_limit != resource.RLIM_INFINITY:
-        data_kib = _number_after(root / "proc/self/status", "VmData:") or 0
-        available = min(available, data_limit - data_kib * _KIB)
+    for limit_kind, usage_key, reserved in _PROCESS_LIMITS:
+        limit, _ = resource.getrlimit(limit_kind)
+        if limit != resource.RLIM_INFINITY:
+            used_kib = _number_after(root / "proc/self/status", usage_key) or 0
+            available = min(available, limit - used_kib * _KIB - reserved)
     return max(available, 0)
 
 
