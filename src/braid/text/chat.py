@@ -1,25 +1,20 @@
-"""Renders a conversation into a prompt with the model's chat template.
+"""Renders a conversation into a prompt with the model's chat template."""
 
-Only the template and the assistant's own turns may write control tokens. Where anything else spells one, a random
-*mark* is put inside the spelling before the template runs. The encoder then sees no control token there, and encodes
-the spelling, without the mark, as ordinary text.
-"""
-
-import re
-import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from braid.core import validation as check
 from braid.errors import BraidError
-from braid.text import template
+from braid.text import history, reasoning, template
+from braid.text.abilities import find_abilities
 from braid.text.codec import Codec
-from braid.text.dialect import Start, Tools, detect
-from braid.text.messages import Message, adapt, normalize
-
-_MARK_BYTES = 16  # random ones: enough that no message contains a mark
-_MATCHES_NOTHING = "(?!)"
+from braid.text.dialect import THINK, THINK_END, Dialect, Start, Tools, detect
+from braid.text.history import Documents, History
+from braid.text.marks import Marker, new_mark
+from braid.text.messages import Message, normalize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +22,31 @@ class ChatOptions:
     """What a caller may say about how a conversation is rendered."""
 
     tools: Tools | None = None
-    chat_template: str | None = None  # in place of the model's
-    chat_template_kwargs: Mapping[str, Any] | None = None  # further variables for the template
+    documents: Documents | None = None  # to answer from; each usually has a "title" and a "text"
+    chat_template: str | None = None  # in place of the model's default: a template, or the name of one that it has
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    # These become variables of the template. Each overrides those above it.
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None  # one of `reasoning.EFFORTS`, or a template's own word
+    keep_reasoning: bool | None = None  # of earlier turns; None leaves it to the template
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise BraidError("continue_final_message needs add_generation_prompt=False")
+        if self.reasoning_effort is not None:
+            check.text("reasoning_effort", self.reasoning_effort)
+        if self.keep_reasoning is not None:
+            check.flag("keep_reasoning", self.keep_reasoning)
+        for name, items in (("tools", self.tools), ("documents", self.documents)):
+            if items and not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
+                raise BraidError(f"{name} must be a list of objects")
+
 
 class RenderedChat(NamedTuple):
-    """A conversation as the text of a prompt."""
+    """A conversation as the text of a prompt. `braid.text.marks` explains the mark."""
 
     marked_text: str
     mark: str
@@ -57,7 +69,7 @@ class ChatRenderer:
     ) -> None:
         self._codec = codec
         self._named_tokens = named_tokens  # bos_token and the like, which templates use as variables
-        self._templates = templates  # "default", and perhaps "tool_use"
+        self._templates = templates  # by name: "default", and perhaps "tool_use" and others
         self._fallback_template = fallback_template  # serves where `templates` has none
 
     def template_source(self, *, has_tools: bool) -> str:
@@ -72,78 +84,124 @@ class ChatRenderer:
 
         `model_reasons` overrides the dialect of a template that shows no sign of reasoning.
         """
-        source = options.chat_template or self.template_source(has_tools=bool(options.tools))
-        if not source:
-            raise BraidError("this model has no chat template; give one as chat_template, or use a plain prompt")
-        if options.continue_final_message and options.add_generation_prompt:
-            raise BraidError("continue_final_message needs add_generation_prompt=False")
+        source = self._source(options)
         dialect = detect(source)
         if model_reasons:
             dialect = replace(dialect, reasons=True)
+        abilities = find_abilities(source)
 
-        mark = secrets.token_hex(_MARK_BYTES)
-        tools = self._marked(options.tools, mark)
-        variables = {
-            **self._named_tokens,
-            "documents": None,
-            **self._marked(options.chat_template_kwargs or {}, mark),
-            "tools": tools,
-            "add_generation_prompt": options.add_generation_prompt,
-        }
-        messages = adapt(self._marked_messages(conversation, mark), tools, dialect)
+        mark = new_mark()
+        variables = self._variables(source, options, mark)
+        messages = self._marker.messages(normalize(conversation, abilities.part_separator), mark)
+        documents = variables["documents"] if options.documents else None
+        messages = history.adapt(messages, dialect, abilities, tools=variables["tools"], documents=documents)
+        if options.keep_reasoning:
+            source = reasoning.keeping_source(source)
+        run = _Run(source, variables, dialect)
         if options.continue_final_message:
-            continued = messages[-1]["content"]
-            text = _render_to_final_content(source, variables, messages)
-        else:
-            continued = None
-            text = template.render(source, variables | {"messages": messages})
-        return RenderedChat(text, mark, dialect.start_after(text, continued))
+            text, start = run.to_continue(messages)
+            return RenderedChat(text, mark, start)
+        text = run.whole(messages)
+        return RenderedChat(text, mark, dialect.start_after(text))
 
     def encode(self, rendered: RenderedChat) -> list[int]:
-        """Returns the prompt's token ids, in which a marked control token is ordinary text."""
-        codec = self._codec
-        if rendered.mark not in rendered.marked_text:
-            return codec.encode(rendered.marked_text, add_special_tokens=False)
-        token_ids = []
-        for index, piece in enumerate(self._control_pattern.split(rendered.marked_text)):
-            is_control_token = index % 2 == 1  # `split` alternates between text and matches
-            if is_control_token:
-                token_ids.append(codec.control_tokens[piece])
-            else:
-                text = piece.replace(rendered.mark, "")
-                token_ids += codec.encode(text, add_special_tokens=False, split_special_tokens=True)
-        return token_ids
+        """Returns the prompt's token ids, in which a marked control token or tag is ordinary text."""
+        return self._marker.encode(rendered.marked_text, rendered.mark)
+
+    def next_turn_prefix(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
+        """Returns the tokens with which the prompt will begin once a user has spoken after these messages."""
+        question = new_mark()
+        options = replace(options, add_generation_prompt=True, continue_final_message=False)
+        rendered = self.render([*messages, {"role": "user", "content": question}], options)
+        text, found, _ = rendered.marked_text.partition(question)
+        if not found:
+            return []
+        return self._marker.encode(text, rendered.mark)[:-1]  # the last token may join the user's first word
 
     @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._codec.control_tokens, key=len, reverse=True)
-        alternatives = "|".join(map(re.escape, longest_first))
-        return re.compile(f"({alternatives or _MATCHES_NOTHING})")
+    def _marker(self) -> Marker:
+        return Marker(self._codec)
 
-    def _marked_messages(self, conversation: Sequence[Message], mark: str) -> list[dict[str, Any]]:
-        messages = []
-        for message in normalize(conversation):
-            is_trusted = message["role"] == "assistant"
-            messages.append(message if is_trusted else self._marked(message, mark))
-        return messages
+    def _source(self, options: ChatOptions) -> str:
+        if options.chat_template:
+            return self._templates.get(options.chat_template, options.chat_template)
+        source = self.template_source(has_tools=bool(options.tools))
+        if not source:
+            raise BraidError("this model has no chat template; give one as chat_template, or use a plain prompt")
+        return source
 
-    def _marked(self, value: Any, mark: str) -> Any:
-        """Returns a copy of JSON-like data with the mark after the first character of each control token in it."""
-        if isinstance(value, Mapping):
-            return {self._marked(key, mark): self._marked(item, mark) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._marked(item, mark) for item in value]
-        if isinstance(value, str):
-            return self._control_pattern.sub(lambda match: match[0][:1] + mark + match[0][1:], value)
-        return value
+    def _variables(self, source: str, options: ChatOptions, mark: str) -> dict[str, Any]:
+        """Returns all that the template is given but the messages."""
+        layers = (
+            options.default_chat_template_kwargs or {},
+            reasoning.effort_variables(source, options.reasoning_effort),
+            reasoning.keeping_variables(options.keep_reasoning),
+            {"documents": options.documents} if options.documents else {},
+            options.chat_template_kwargs or {},
+            {"tools": options.tools, "add_generation_prompt": options.add_generation_prompt},
+        )
+        variables: dict[str, Any] = {**self._named_tokens, "documents": None}
+        for layer in layers:
+            variables |= reasoning.with_own_switch(source, self._marker.data(layer, mark))
+        return variables
 
 
-def _render_to_final_content(source: str, variables: dict[str, Any], messages: list[dict[str, Any]]) -> str:
-    """Renders a conversation, and cuts off what the template writes after the final message's content."""
-    end_mark = secrets.token_hex(_MARK_BYTES)
-    *earlier, final = messages
-    final = final | {"content": final["content"] + end_mark}
-    text = template.render(source, variables | {"messages": [*earlier, final]})
-    if end_mark not in text:
-        raise BraidError("the chat template drops the final message, so it cannot be continued")
-    return text.partition(end_mark)[0]
+class _Run(NamedTuple):
+    """A template with all its variables but the messages."""
+
+    source: str
+    variables: dict[str, Any]
+    dialect: Dialect
+
+    def whole(self, messages: History) -> str:
+        """Returns the prompt for a conversation. If the template refuses it, for the first repair that it takes."""
+        try:
+            return template.render(self.source, self.variables | {"messages": messages})
+        except BraidError:
+            for changes in self._second_tries(messages):
+                with suppress(BraidError):
+                    return template.render(self.source, self.variables | changes)
+            raise
+
+    def to_continue(self, messages: History) -> tuple[str, Start]:
+        """Returns the prompt that ends inside the final message, and where the reply then starts."""
+        final = messages[-1]
+        if final["role"] == "assistant" and final.get("reasoning_content") and not final["content"]:
+            text = self._up_to_end_of(messages, "reasoning_content") or self._with_open_reasoning(messages)
+            return text, "thinking"
+        text = self._up_to_end_of(messages, "content")
+        if text is None:
+            raise BraidError("the chat template drops the final message, so it cannot be continued")
+        return text, self.dialect.start_after(text, final["content"])
+
+    def _second_tries(self, messages: History) -> Iterator[dict[str, Any]]:
+        """Yields other values for the variables that a template may have failed on."""
+        tools = self.variables["tools"]
+        forms_of_tools = [tools]
+        if tools and (completed := history.completed_tools(tools)) != tools:
+            forms_of_tools.append(completed)
+            yield {"messages": messages, "tools": completed}
+        for repaired in history.repairs(messages, self.dialect):
+            for form in forms_of_tools:
+                yield {"messages": repaired, "tools": form}
+
+    def _up_to_end_of(self, messages: History, key: str) -> str | None:
+        """Returns the prompt up to the end of one text of the final message, or None if the template drops that."""
+        end_mark = new_mark()
+        *earlier, final = messages
+        # The space after the mark shows whether the template trims the text.
+        whole = self.whole([*earlier, final | {key: f"{final[key]}{end_mark} "}])
+        text, found, rest = whole.partition(end_mark)
+        if not found:
+            return None
+        is_trimmed = not rest.startswith(" ")
+        return text.rstrip() if is_trimmed and final[key].strip() else text
+
+    def _with_open_reasoning(self, messages: History) -> str:
+        """Returns the prompt that ends in the final message's reasoning, for a template that has no place for it."""
+        *earlier, final = messages
+        text = self._replace(variables=self.variables | {"add_generation_prompt": True}).whole(earlier)
+        if text.rstrip().endswith(THINK_END):  # reasoning is turned off, by an empty one
+            text = text.rpartition(THINK)[0]
+        opening = "" if text.rstrip().endswith(THINK) else THINK
+        return f"{text}{opening}{final['reasoning_content']}"

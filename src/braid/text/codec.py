@@ -1,13 +1,16 @@
 """Converts between text, token ids and the bytes that tokens stand for."""
 
 import re
+import secrets
 from functools import cached_property
 
 import tokenizers
 
 from braid.core import validation as check
+from braid.text.respelled import Respelled, encode_with
 
-_LONG_TEXT_CHARACTERS = 2**13  # a longer text is encoded by a call that lets other threads run
+_TAG = re.compile(r"<\S+>|\[\S+\]")
+_ALIAS_BYTES = 16  # random ones
 
 # A byte-level vocabulary spells a printable byte as itself, and the other bytes with the letters from U+0100 on.
 _PRINTABLE_BYTES = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -20,7 +23,11 @@ _SPACE_SIGN = "\u2581"
 
 
 class Codec:
-    """A model's vocabulary. Its *control tokens* are those that the vocabulary marks as special."""
+    """A model's vocabulary.
+
+    Its *control tokens* are those that it marks as special. Its *tags* are the other added tokens that are spelled in
+    brackets, such as <tool_call>. The remaining added tokens are words.
+    """
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         inner.no_truncation()
@@ -28,6 +35,9 @@ class Codec:
         self._inner = inner
         added = inner.get_added_tokens_decoder()
         self.control_tokens: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
+        self.tags: dict[str, int] = {
+            token.content: id for id, token in added.items() if not token.special and _TAG.fullmatch(token.content)
+        }
 
     @property
     def size(self) -> int:
@@ -36,12 +46,17 @@ class Codec:
     def encode(self, text: str, *, add_special_tokens: bool, split_special_tokens: bool = False) -> list[int]:
         """Returns the text's token ids. With `split_special_tokens`, a control token's spelling is ordinary text."""
         inner = self._literal_inner if split_special_tokens else self._inner
-        check.text("the text", text)
-        if len(text) > _LONG_TEXT_CHARACTERS:
-            (encoding,) = inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        else:
-            encoding = inner.encode(text, add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return encode_with(inner, check.text("the text", text), add_special_tokens=add_special_tokens)
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """A secret second spelling of each control token and tag, by its own."""
+        secret = secrets.token_hex(_ALIAS_BYTES)
+        return {spelling: f"<{secret}:{token}>" for spelling, token in (self.control_tokens | self.tags).items()}
+
+    def encode_aliased(self, text: str) -> list[int]:
+        """Returns the token ids of a text in which only `aliases` stand for control tokens and tags."""
+        return self._for_aliases.encode(check.text("the text", text))
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._inner.decode(token_ids, skip_special_tokens=skip_special_tokens))
@@ -62,6 +77,12 @@ class Codec:
     def bytes_of(self, token: int) -> bytes:
         """Returns the bytes that a token stands for, which may be part of a character. An unused id has none."""
         return self._token_bytes[token] if token < len(self._token_bytes) else b""
+
+    @cached_property
+    def _for_aliases(self) -> Respelled:
+        added = self._inner.get_added_tokens_decoder()
+        spellings = {id: self.aliases.get(token.content, token.content) for id, token in added.items()}
+        return Respelled(self._inner, spellings)
 
     @cached_property
     def _literal_inner(self) -> tokenizers.Tokenizer:

@@ -15,6 +15,7 @@ from braid.text.chat import ChatRenderer
 from braid.text.codec import Codec
 from braid.text.gguf_vocabulary import build_tokenizer
 from braid.text.tokenizer import Tokenizer
+from braid.text.turn_ends import find_turn_ends
 
 _GGUF_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
@@ -26,6 +27,7 @@ class ModelText:
         self, inner: tokenizers.Tokenizer, named_tokens: Mapping[str, str], templates: Mapping[str, str]
     ) -> None:
         self.codec = Codec(inner)
+        self.turn_ends = find_turn_ends(self.codec)
         # As in transformers, a user may give a model that has no template one by assigning `chat_template`.
         self.renderer = ChatRenderer(self.codec, named_tokens, templates, lambda: self.tokenizer.chat_template)
         self.tokenizer: Tokenizer = Tokenizer(self.codec, self.renderer, named_tokens, templates.get("default"))

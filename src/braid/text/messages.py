@@ -7,35 +7,38 @@ from typing import Any
 
 from braid.core import validation as check
 from braid.errors import BraidError
-from braid.text.dialect import Dialect, Tools
 
 Message = Mapping[str, Any]
 
+_ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
+_ROLES_OF_HISTORY = ("assistant", "tool")  # whose messages a user cannot take back, so that none may be refused
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type of part
 
-def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Checks a conversation, and returns a copy in which all content is text and all arguments are objects."""
+
+def normalize(messages: Sequence[Message], part_separator: str) -> list[dict[str, Any]]:
+    """Checks a conversation, and returns a copy in which all content is text and all arguments are objects.
+
+    The copy has no key that is None, and no empty list of calls, since templates ask only whether a key is there.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise BraidError("messages must be a list with at least one message")
-    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    return [_message(f"messages[{index}]", message, part_separator) for index, message in enumerate(messages)]
 
 
-def _message(name: str, message: object) -> dict[str, Any]:
+def _message(name: str, message: object, part_separator: str) -> dict[str, Any]:
     """Returns one message, normalized. Here and below, `name` is what an error calls the value."""
     if not isinstance(message, Mapping):
         raise BraidError(f"{name} must be an object with a role and content")
+    result = {key: value for key, value in message.items() if value is not None}
     role = check.text(f"{name}.role", message.get("role"))
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_part_text(f"{name}.content[{index}]", part) for index, part in enumerate(content))
-    elif content is None and role == "assistant":
-        content = ""
-    result = {**message, "content": check.text(f"{name}.content", content)}
-    if role == "developer":
-        result["role"] = "system"
+    result["role"] = _ROLE_SYNONYMS.get(role, role)
+    result["content"] = _content(f"{name}.content", result, part_separator)
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if isinstance(reasoning, str):
         result["reasoning_content"] = reasoning
-    calls = message.get("tool_calls")
+    for key in ("reasoning_content", "tool_call_id"):
+        check.text(f"{name}.{key}", result.get(key, ""))
+    calls = result.pop("tool_calls", None)
     if calls:
         if not isinstance(calls, Sequence):
             raise BraidError(f"{name}.tool_calls must be a list")
@@ -43,11 +46,27 @@ def _message(name: str, message: object) -> dict[str, Any]:
     return result
 
 
-def _part_text(name: str, part: object) -> str:
+def _content(name: str, message: Message, part_separator: str) -> str:
+    role = message["role"]
+    content = message.get("content")
+    if isinstance(content, list):
+        return part_separator.join(_part_text(f"{name}[{index}]", part, role) for index, part in enumerate(content))
+    if role == "tool" and isinstance(content, Mapping):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if role in _ROLES_OF_HISTORY and not content:
+        content = message.get("refusal", "")
+    return check.text(name, content)
+
+
+def _part_text(name: str, part: object, role: str) -> str:
     if not isinstance(part, Mapping):
         return check.text(name, part)
-    check.choice(f"{name}.type", part.get("type"), ("text",))
-    return check.text(f"{name}.text", part.get("text"))
+    kind = check.text(f"{name}.type", part.get("type"))
+    if kind in _TEXT_KEYS:
+        return check.text(f"{name}.{_TEXT_KEYS[kind]}", part.get(_TEXT_KEYS[kind]))
+    if role in _ROLES_OF_HISTORY:
+        return f"[A part of the type {kind} is left out here: this model reads only text.]"
+    raise BraidError(f"{name}.type is {kind!r}, but this model reads only text")
 
 
 def _call(name: str, call: object) -> dict[str, Any]:
@@ -55,6 +74,7 @@ def _call(name: str, call: object) -> dict[str, Any]:
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise BraidError(f"{name} must be an object with a function")
     function_name = check.text(f"{name}.function.name", function.get("name"))
+    check.text(f"{name}.id", call.get("id") or "")
     arguments = _arguments(function.get("arguments") or {})
     return {**call, "function": {"name": function_name, "arguments": arguments}}
 
@@ -71,46 +91,3 @@ def _arguments(given: object) -> Mapping[str, Any]:
     if isinstance(arguments, Mapping):
         return arguments
     return {"unparsed_arguments": given}
-
-
-def adapt(messages: list[dict[str, Any]], tools: Tools | None, dialect: Dialect) -> list[dict[str, Any]]:
-    """Returns the conversation with what the template would drop or refuse written into the messages' text."""
-    if tools and not dialect.lists_tools:
-        messages = _with_system_text(messages, dialect.describe_tools(tools))
-    if not dialect.writes_calls:
-        messages = [_with_calls_as_text(message, dialect) for message in messages]
-    if not dialect.takes_late_system:
-        messages = _without_late_system(messages)
-    return messages
-
-
-def _with_system_text(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
-    """Adds text to the system message that opens the conversation, or opens it with one."""
-    first, *others = messages
-    if first["role"] == "system":
-        return [{"role": "system", "content": f"{first['content']}\n\n{text}"}, *others]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _with_calls_as_text(message: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
-    if not message.get("tool_calls"):
-        return message
-    calls = dialect.write_calls([call["function"] for call in message["tool_calls"]])
-    return {**message, "content": message["content"] + calls}
-
-
-def _without_late_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Joins the system messages that open the conversation, and gives the later ones another role."""
-    adapted = messages[:1]
-    for message in messages[1:]:
-        previous = adapted[-1]
-        if message["role"] != "system":
-            adapted.append(message)
-        elif previous["role"] == "system":
-            adapted[-1] = {**previous, "content": f"{previous['content']}\n\n{message['content']}"}
-        else:
-            # The message stays in its place, so that earlier turns keep their tokens. Among tool results a user turn
-            # would not do: it makes templates drop the reasoning before it.
-            role = "tool" if previous["role"] == "tool" else "user"
-            adapted.append({**message, "role": role})
-    return adapted

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -50,3 +51,12 @@ def render(source: str, variables: dict[str, Any]) -> str:
         return _compile(source).render(variables)
     except Exception as error:  # a template is a program, and can fail in any way
         raise BraidError(f"the chat template failed: {error}") from None
+
+
+def probe(source: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    """Returns the prompt for a small conversation that tries the template out, or "" if it is refused."""
+    usual = {"bos_token": "", "eos_token": "", "tools": None, "add_generation_prompt": True}
+    try:
+        return render(source, usual | variables | {"messages": messages})
+    except BraidError:
+        return ""
