@@ -33,7 +33,7 @@ def text_from(server):
 
 
 def check_a_killed_rank_is_reported(server, ranks):
-    """Kills a rank during a request, which must fail that request and all later ones, and end the other ranks."""
+    """Kills a rank during a request, which must fail it and all later ones, and end the ranks and the server."""
     with ThreadPoolExecutor(max_workers=1) as pool:
         running = pool.submit(server.call, "/v1/completions", GREEDY | {"max_tokens": 900, "presence_penalty": 2})
         server.wait_for(num_requests_running=1)
@@ -47,6 +47,7 @@ def check_a_killed_rank_is_reported(server, ranks):
     status, _, _ = server.call("/v1/completions", GREEDY)
     assert status == 503
     wait_until(lambda: are_gone(ranks))
+    assert server.process.wait(60) == 1
 
 
 def test_processes_give_one_ranks_logits_and_leave_nothing(saved):
@@ -88,7 +89,9 @@ def test_a_program_needs_no_guard_and_its_death_ends_the_ranks(folder, tmp_path,
 def test_a_server_balances_experts_and_reports_a_dead_rank(saved):
     _, folder = saved("mimo")
     flags = ["--data-parallel-size", 2, "--enable-expert-parallel", "--enable-eplb"]
-    with serving(folder, *flags, "--eplb-config", '{"num_redundant_experts": 2, "step_interval": 5}') as server:
+    with serving(
+        folder, *flags, "--eplb-config", '{"num_redundant_experts": 2, "step_interval": 5}', status=1
+    ) as server:
         assert text_from(server) == text_on_one_rank(folder)
         _, _, load = server.call("/expert_load")
         first_layer, _ = load["layers"]
@@ -98,6 +101,31 @@ def test_a_server_balances_experts_and_reports_a_dead_rank(saved):
         _, _, exposition = server.call("/metrics")
         assert f'expert_tokens_total{{expert="3",layer="1",model_name="tiny"}} {expert_tokens[3]}.0' in exposition
         check_a_killed_rank_is_reported(server, descendants(server.process.pid))
+
+
+def test_a_suspended_rank_ends_the_server(folder):
+    constants = {"frontend.watchdog.SUSPENDED_SECONDS": 1, "server.app.FAILED_SECONDS": 60}
+    with serving(folder, "--tensor-parallel-size", 2, constants=constants, status=1) as server:
+        ranks = descendants(server.process.pid)
+        ranks[-1].suspend()
+        status, _, body = server.call("/v1/completions", GREEDY)
+        assert status == 503
+        assert "was suspended" in body["error"]["message"]
+        assert server.call("/health")[0] == 503
+        wait_until(lambda: are_gone(ranks))
+
+
+def test_a_forked_child_leaves_the_ranks_alone(folder):
+    program = f"""
+        import os, sys, braid
+        llm = braid.AsyncLLM({str(folder)!r}, data_parallel_size=2)
+        ranks = llm._frontend.ranks
+        if os.fork() == 0:
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert os.path.isdir(ranks._folder) and ranks.failure is None
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=120)
 
 
 def test_an_idle_engine_notices_a_dead_rank(folder):
@@ -132,7 +160,7 @@ def test_a_ray_cluster_of_two_nodes_serves(saved, monkeypatch):
     _, folder = saved("mimo")
     with ray_cluster() as (address, pid):
         monkeypatch.setenv("RAY_ADDRESS", address)
-        with serving(folder, "--tensor-parallel-size", 2, "--distributed-executor-backend", "ray") as server:
+        with serving(folder, "--tensor-parallel-size", 2, "--distributed-executor-backend", "ray", status=1) as server:
             assert text_from(server) == text_on_one_rank(folder)
             ranks = descendants(pid, "ray::_Actor")
             assert len({rank.ppid() for rank in ranks}) == len(ranks) == 2

@@ -1,8 +1,11 @@
 """Real server processes on loopback. Run as a program, this is `braid` with a model that can be told what to write."""
 
+import importlib
 import json
+import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -10,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 # Templates with the traits of Qwen3's and Qwen3.5's. Only the second opens the reasoning itself.
 _TURN = (
@@ -38,6 +42,9 @@ _END_OF_TURN_ID = 258  # <|im_end|> in the tiny models' vocabulary
 _FORCING_BIAS = 1e4
 
 _SLOW_PRESENCE_PENALTY = 2  # a request with this penalty takes its time, so that a test can watch it run
+STUCK = {"presence_penalty": -2}  # a step with such a request never ends
+FATAL = {"presence_penalty": -1.875}  # and one with such a request ends the engine's thread
+_CONSTANTS_VARIABLE = "TEST_SERVER_CONSTANTS"
 _SLOW_STEP_SECONDS = 0.02
 _PATIENCE_SECONDS = 30
 
@@ -55,9 +62,28 @@ def heed_ctrl_c():
 class Server:
     """A running `braid serve`."""
 
-    def __init__(self, process, url):
+    def __init__(self, process, url, log):
         self.process = process
         self.url = url
+        self.log = log  # its lines so far
+
+    def connect(self, data=b""):
+        """Returns a connection that has sent these bytes. Its buffer is small, so it soon fills if it is unread."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(_PATIENCE_SECONDS)
+        connection.connect(("127.0.0.1", urlsplit(self.url).port))
+        connection.sendall(data)
+        return connection
+
+    def line_with(self, words):
+        """Waits for a line of the log with these words, and returns it. There must be only one."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (lines := [line for line in self.log if words in line]):
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.01)
+        (line,) = lines
+        return line
 
     def call(self, path, body=None, headers=()):
         """Sends a request, and returns the status, the headers, and the body as JSON or text."""
@@ -93,22 +119,26 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags):
-    """Serves the model as "tiny" on a free port. Afterwards it checks that the server ended cleanly."""
+def serving(model, *flags, constants=None, status=0):
+    """Serves the model as "tiny" on a free port. Afterwards it checks that the server ended with this status.
+
+    `constants` replace those of Braid's modules, and are named like "server.connection.HEAD_SECONDS".
+    """
     arguments = ["serve", model, "--port", 0, "--served-model-name", "tiny", *flags]
     command = [sys.executable, __file__, *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = os.environ | {_CONSTANTS_VARIABLE: json.dumps(constants or {})}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         log = []
         try:
             url = _read_url(process, log)
             reader = threading.Thread(target=lambda: log.extend(process.stderr))
             reader.start()
-            yield Server(process, url)
+            yield Server(process, url, log)
         finally:
             process.terminate()
         reader.join(_PATIENCE_SECONDS)
-        assert process.wait(_PATIENCE_SECONDS) == 0, (process.returncode, log)
-        assert "Traceback" not in "".join(log), log
+        assert process.wait(_PATIENCE_SECONDS) == status, (process.returncode, log)
+        assert status != 0 or "Traceback" not in "".join(log), log
 
 
 def _read_url(process, log):
@@ -150,11 +180,20 @@ def _main():
         return draw._replace(biases=[(token, _FORCING_BIAS)])
 
     def slow_step(self):
-        is_slow = any(sequence.params.presence_penalty == _SLOW_PRESENCE_PENALTY for sequence in self.scheduler.running)
-        time.sleep(_SLOW_STEP_SECONDS if is_slow else 0)
+        penalties = {sequence.params.presence_penalty for sequence in self.scheduler.running}
+        if STUCK["presence_penalty"] in penalties:
+            threading.Event().wait()
+        if FATAL["presence_penalty"] in penalties:
+            raise SystemExit
+        time.sleep(_SLOW_STEP_SECONDS if _SLOW_PRESENCE_PENALTY in penalties else 0)
         return real_step(self)
 
     wire.PING_SECONDS = 0.2
+    for path, value in json.loads(os.environ.get(_CONSTANTS_VARIABLE, "{}")).items():
+        module_name, _, name = path.rpartition(".")
+        module = importlib.import_module(f"braid.{module_name}")
+        assert hasattr(module, name), path
+        setattr(module, name, value)
     Sequence.draw = scripted_draw
     Engine.step = slow_step
     return main()

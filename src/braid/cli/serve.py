@@ -11,6 +11,7 @@ from braid.core import validation as check
 from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver
 from braid.frontend.frontend import Frontend
+from braid.frontend.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from braid.server.service import Service
@@ -19,7 +20,7 @@ logger = logging.getLogger("braid")
 
 _STEP_SECONDS = 0.4  # so that a long prompt holds the other streams up only briefly
 _MAX_PORT = 65535
-_MAX_SHUTDOWN_SECONDS = 24 * 60 * 60
+_MAX_TIMEOUT_SECONDS = 24 * 60 * 60
 
 # The fields of `Dialect` that each of vLLM's tool call parsers stands for.
 _CALL_PARSERS: dict[str, dict[str, Any]] = {
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0: any that is free (default: %(default)s)")
     add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="by default MODEL as it is given")
+    add("--any-model-name", action="store_true", help="answer whichever model a request names")
     add("--api-key", nargs="+", action="extend", metavar="KEY", help="by default $BRAID_API_KEY, if it is set")
     add("--allowed-origins", type=json_value, default=[], metavar="JSON", help="the web pages that may call, as a list")
     add(
@@ -43,6 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-body-bytes", type=int, default=2**23, metavar="N", help="(default: %(default)s)")
     add("--shutdown-timeout", type=float, default=60, metavar="X", help="seconds to finish in (default: %(default)s)")
+    add(
+        "--step-timeout",
+        type=float,
+        default=600,
+        metavar="X",
+        help="seconds after which a step counts as stuck and the server ends; 0: never (default: %(default)s)",
+    )
+    add("--scheduling-policy", choices=("fcfs", "priority"), help="a request's priority counts under either")
     add("--metrics-prefix", choices=("braid", "vllm"), default="braid", help="(default: %(default)s)")
     add(
         "--default-chat-template-kwargs", type=json_value, default={}, metavar="JSON", help="variables for the template"
@@ -63,7 +73,9 @@ def run(parsed: argparse.Namespace) -> None:
         raise BraidError("--allowed-origins must be a JSON list of strings")
     if not isinstance(parsed.default_chat_template_kwargs, dict):
         raise BraidError("--default-chat-template-kwargs must be a JSON object")
-    max_running = Options(**engine_options(parsed)).max_num_seqs
+    check.number("--step-timeout", parsed.step_timeout, 0, _MAX_TIMEOUT_SECONDS)
+    options = Options(**engine_options(parsed))
+    max_running = options.max_num_seqs * options.data_parallel_size
     settings = Settings(
         host=parsed.host,
         port=check.integer("--port", parsed.port, 0, _MAX_PORT),
@@ -71,7 +83,7 @@ def run(parsed: argparse.Namespace) -> None:
         allowed_origins=origins,
         max_body_bytes=check.integer("--max-body-bytes", parsed.max_body_bytes, 1),
         max_requests=max_running + check.integer("--max-num-queued-reqs", parsed.max_num_queued_reqs, 0),
-        shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, _MAX_SHUTDOWN_SECONDS),
+        shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, _MAX_TIMEOUT_SECONDS),
     )
     serve(settings, lambda: _load(parsed))
 
@@ -86,14 +98,16 @@ def _api_keys(parsed: argparse.Namespace) -> list[str]:
     return [key] if key else []
 
 
-def _load(parsed: argparse.Namespace) -> "Service":
+def _load(parsed: argparse.Namespace) -> tuple["Service", Watchdog]:
     from braid.server.service import Service
 
     dialect_overrides = dict(_CALL_PARSERS.get(parsed.tool_call_parser, {}))
     if parsed.reasoning_parser:  # all of them read the same tags
         dialect_overrides["reasons"] = True
+    frontend = Frontend(parsed.model, engine_options(parsed), BackgroundDriver)
     service = Service(
-        Frontend(parsed.model, engine_options(parsed), BackgroundDriver),
+        frontend,
+        answers_any_name=parsed.any_model_name,
         names=parsed.served_model_name or [parsed.model],
         metrics_prefix=parsed.metrics_prefix,
         dialect_overrides=dialect_overrides,
@@ -101,4 +115,4 @@ def _load(parsed: argparse.Namespace) -> "Service":
     )
     reasoning = "parsed" if service.dialect.reasons else "none"
     logger.info("tool calls: %s form; reasoning: %s", service.dialect.call_form, reasoning)
-    return service
+    return service, Watchdog(frontend, parsed.step_timeout)

@@ -6,6 +6,7 @@ Callers send *commands* to the engine's thread through a queue. That thread send
 import asyncio
 import itertools
 import logging
+import os
 import threading
 import weakref
 from collections import defaultdict
@@ -141,6 +142,7 @@ class _EngineThread:
         self.metrics = tracker.metrics()  # the thread replaces the list, and never changes it
         self.is_alive = True
         self.turn: int | None = None
+        self._pid = os.getpid()
         self._turns = itertools.count()
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()  # guarded by the lock
         self._commands: SimpleQueue[Callable[[_Stepper], None] | None] = SimpleQueue()  # None: stop
@@ -176,6 +178,8 @@ class _EngineThread:
 
     def stop(self, seconds: float | None = None) -> bool:
         """Ends the thread, and returns whether it has ended within these seconds."""
+        if os.getpid() != self._pid:  # a forked child has no such thread, and may have got the lock while it was held
+            return True
         with self._lock:
             self.is_alive = False
             self._commands.put(None)

@@ -12,7 +12,7 @@ from braid.config.outputs import Metric
 from braid.errors import BraidError
 from braid.frontend.prompts import PromptReader
 from braid.frontend.tracker import RequestTracker
-from braid.models import open_checkpoint
+from braid.models import fetch_checkpoint
 from braid.runtime.plan import Plan
 from braid.text import ModelText, load_text
 
@@ -47,7 +47,7 @@ class Frontend(Generic[DriverType]):
     ) -> None:
         """`keywords` are fields of `Options`. `make_driver` is `BlockingDriver` or `BackgroundDriver`."""
         options = Options.from_keywords(keywords)
-        checkpoint = open_checkpoint(locate(model, options.revision), options.hf_overrides)
+        checkpoint = fetch_checkpoint(model, options.revision, options.hf_overrides)
         plan = Plan(checkpoint, options)
         text = _load_text(checkpoint, options)  # before the weights, so that a mistake shows at once
         started = plan.start(model)
@@ -64,16 +64,25 @@ class Frontend(Generic[DriverType]):
             max_model_len=started.max_model_len,
             seed=options.seed,
         )
+        self._stuck_reason = ""
         self.driver = make_driver(RequestTracker(started.engine))
 
     @property
     def failure(self) -> str:
         """Why the engine has stopped, or "" while it is healthy."""
+        if self._stuck_reason:
+            return self._stuck_reason
         if self.ranks and self.ranks.failure:
             return str(self.ranks.failure)
         if not self.driver.is_alive:
             return "the engine has stopped"
         return ""
+
+    def give_up(self, reason: str) -> None:
+        """Declares the engine stuck. Its ranks are killed, which ends any step that waits for them."""
+        self._stuck_reason = reason
+        if self.ranks:
+            self.ranks.close(reason)
 
     def metrics(self) -> list[Metric]:
         """Returns the metrics of the engine and, if it is recorded, of the experts' load."""

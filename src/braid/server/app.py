@@ -1,6 +1,8 @@
 """Puts the routes together, and runs them until a signal."""
 
 import logging
+import math
+import os
 import signal
 import socket
 import threading
@@ -11,13 +13,18 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.routing import Route
 
-from braid.errors import BraidError
+from braid.errors import BraidError, EngineError
+from braid.frontend.watchdog import Watchdog
+from braid.server import connection
+from braid.server.bodies import BodyRoute
 from braid.server.errors import ApiError
 from braid.server.gate import Gate
 from braid.server.routes import anthropic, chat, completions, responses, utility
@@ -26,9 +33,9 @@ from braid.server.service import Service
 logger = logging.getLogger("braid")
 
 _BACKLOG = 2048  # connections that wait to be accepted
-_KEEP_ALIVE_SECONDS = 75
 _POLL_SECONDS = 0.2  # between the main thread's looks at the engine and the HTTP thread
 _LAST_ERRORS_SECONDS = 2  # to send the errors of the requests that a shutdown cuts off
+FAILED_SECONDS = 5  # for which a server whose engine has failed still tells clients why
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +52,7 @@ class Settings:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response(request.url.path)
+    return ApiError.of(error).answer(request.url.path)
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -58,12 +65,18 @@ def create_app(settings: Settings) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.service = None
+    app.state.max_body_bytes = settings.max_body_bytes
     for module in (chat, completions, anthropic, responses, utility):
-        app.include_router(module.router)
+        _add_routes(app, module.router)
     for error_type in (RequestValidationError, HTTPException):
         app.add_exception_handler(error_type, _answer_error)
     app.add_middleware(
-        Gate, api_keys=settings.api_keys, max_body_bytes=settings.max_body_bytes, max_requests=settings.max_requests
+        Gate,
+        routes=[route for route in app.routes if isinstance(route, Route)],
+        api_keys=settings.api_keys,
+        allowed_origins=settings.allowed_origins,
+        max_body_bytes=settings.max_body_bytes,
+        max_requests=settings.max_requests,
     )
     if settings.allowed_origins:
         app.add_middleware(
@@ -72,34 +85,99 @@ def create_app(settings: Settings) -> FastAPI:
     return app
 
 
-def serve(settings: Settings, load: Callable[[], Service]) -> None:
-    """Serves until a signal, and listens already while the model loads.
+def _add_routes(app: FastAPI, router: APIRouter) -> None:
+    """Gives the application each of a router's routes as a `BodyRoute`."""
+    for route in router.routes:
+        assert isinstance(route, APIRoute)
+        app.router.add_api_route(
+            route.path,
+            route.endpoint,
+            methods=route.methods,
+            dependencies=route.dependencies,
+            include_in_schema=route.include_in_schema,
+            route_class_override=BodyRoute,
+        )
 
-    HTTP has a thread of its own, and the main thread waits for signals. The first one lets running requests finish,
-    and a second one ends them.
+
+def serve(settings: Settings, load: Callable[[], tuple[Service, Watchdog]]) -> None:
+    """Serves until a signal, and listens already while the model loads. Raises `EngineError` if the engine fails.
+
+    HTTP has a thread of its own, and the main thread watches the engine and waits for signals. The first one lets
+    running requests finish, and a second one ends them.
     """
     listener = _listen(settings.host, settings.port)
     app = create_app(settings)
-    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS)
+    config = uvicorn.Config(
+        app,
+        http=connection.Connection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=connection.IDLE_SECONDS,
+    )
     server = uvicorn.Server(config)
     http_thread = threading.Thread(target=server.run, args=([listener],), name="braid-http", daemon=True)
+
+    def stop_http() -> None:
+        server.should_exit = True
+        http_thread.join(_LAST_ERRORS_SECONDS)
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     http_thread.start()
-    service = None
     try:
-        service = load()
-        app.state.service = service
-        with suppress(KeyboardInterrupt):
+        service, watchdog = load()
+    except BaseException:
+        stop_http()
+        raise
+
+    is_signalled = False
+    try:
+        try:
+            app.state.service = service
             logger.info("serving %s at %s", ", ".join(service.names), _url(settings.host, listener))
-            _watch(service, http_thread)
-        server.should_exit = True
-        logger.info("shutting down; running requests have %g seconds to finish", settings.shutdown_timeout)
-        http_thread.join(settings.shutdown_timeout)
+            _watch(watchdog, http_thread, math.inf)
+        except KeyboardInterrupt:
+            is_signalled = True
+        if is_signalled:
+            server.should_exit = True
+            logger.info("shutting down; running requests have %g seconds to finish", settings.shutdown_timeout)
+            _watch(watchdog, http_thread, settings.shutdown_timeout)
+        elif watchdog.failure:
+            logger.error("%s; the server ends in %g seconds", watchdog.failure, FAILED_SECONDS)
+            with suppress(KeyboardInterrupt):
+                time.sleep(FAILED_SECONDS)
     finally:
         server.should_exit = True
-        if service:
-            service.close()  # what is still running gets an error
-        http_thread.join(_LAST_ERRORS_SECONDS)
+        _close(service, watchdog, stop_http)
+    if watchdog.failure or not is_signalled:
+        raise EngineError(watchdog.failure or "the HTTP server has stopped")
+
+
+def _watch(watchdog: Watchdog, http_thread: threading.Thread, seconds: float) -> None:
+    """Waits until the engine fails, the HTTP thread ends, or these seconds have passed."""
+    deadline = time.monotonic() + seconds
+    while http_thread.is_alive() and not watchdog.failure and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        watchdog.look(_POLL_SECONDS)
+
+
+def _close(service: Service, watchdog: Watchdog, stop_http: Callable[[], None]) -> None:
+    """Stops the engine and then HTTP, so that what is still running gets an error.
+
+    Python cannot exit in good order under a thread that is stuck in a kernel, so then the process ends here.
+    """
+    has_stopped = False
+    with suppress(KeyboardInterrupt):
+        has_stopped = watchdog.stop_engine()
+    if has_stopped:
+        service.close()
+        stop_http()
+        return
+    try:
+        logger.error("%s", watchdog.failure or "the engine's last step was not waited for")
+        stop_http()
+    finally:
+        os._exit(1)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -120,12 +198,3 @@ def _is_ipv6(host: str) -> bool:
 def _url(host: str, listener: socket.socket) -> str:
     port = listener.getsockname()[1]
     return f"http://[{host}]:{port}" if _is_ipv6(host) else f"http://{host}:{port}"
-
-
-def _watch(service: Service, http_thread: threading.Thread) -> None:
-    """Waits for the HTTP thread to end. If the engine fails, that is logged, and HTTP goes on to tell clients why."""
-    while http_thread.is_alive() and not service.failure:
-        time.sleep(_POLL_SECONDS)
-    logger.error("%s", service.failure or "the HTTP server has stopped")
-    while http_thread.is_alive():
-        time.sleep(_POLL_SECONDS)

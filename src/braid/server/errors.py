@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from braid.errors import BraidError, ContextLengthError, EngineError
-from braid.server.request_log import without_quotations
+from braid.server.request_log import current_entry, without_quotations
 
 logger = logging.getLogger("braid")
 
@@ -61,7 +61,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestValidationError):
-            # FastAPI begins each location with "body".
+            # FastAPI begins each location with its source, such as "body".
             return cls.invalid_body([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, headers=error.headers or {})
@@ -83,7 +83,9 @@ class ApiError(Exception):
             return {"type": "error", "error": error}
         return {"error": error | {"param": self.param, "code": self.code}}
 
-    def response(self, path: str) -> JSONResponse:
+    def answer(self, path: str) -> JSONResponse:
+        """Returns the error as a response, and notes its reason for the request's line in the log."""
+        current_entry().note_ending(self.reason)
         return JSONResponse(self.body(path), self.status, self.headers)
 
 

@@ -1,35 +1,38 @@
 """What every request passes before a route sees it: the key, the limits, and a watch on its connection."""
 
 import asyncio
-import codecs
+import ipaddress
+import logging
 import secrets
 import uuid
+from collections import Counter
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
-from pydantic_core import from_json
+from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from braid.server.bodies import Uploads, parse_body
+from braid.server.bodies import check_body_size as check_body_size
+from braid.server.connection import CUT_OFF
 from braid.server.errors import ApiError
+from braid.server.request_log import excerpt, new_entry
 
-_OPEN_PATHS = ("/health", "/metrics", "/version")  # these need no key
+logger = logging.getLogger("braid")
+
+_OPEN_PATHS = ("/health", "/metrics", "/version")  # these need no key, and monitors ask for them all the time
+_ROUTINE_STATUSES = (200, 503)  # of those paths, which the log leaves out
 _GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
-_UPLOAD_SECONDS = 60
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id")  # for OpenAI's clients, and for Anthropic's
 _MAX_REQUEST_ID_CHARACTERS = 200
 
 
-def check_body_size(num_bytes: int, max_body_bytes: int) -> None:
-    if num_bytes > max_body_bytes:
-        raise ApiError(413, f"the body has more than {max_body_bytes:,} bytes (--max-body-bytes)")
-
-
 def check_body_json(body: bytes) -> None:
-    """Refuses what FastAPI's own reader would let through: NaN, lone surrogates, and more than 200 levels."""
-    try:
-        from_json(body, allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    """Refuses a batch file's line as the server would refuse that body."""
+    parse_body(body, max_body_bytes=2**26)
 
 
 class _Sender:
@@ -38,55 +41,83 @@ class _Sender:
     def __init__(self, send: Send, request_id: str) -> None:
         self._send = send
         self._request_id = request_id
-        self.has_started = False
+        self.status: int | None = None  # once it has started
         self.has_ended = False
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.has_started = True
-            MutableHeaders(scope=message)["x-request-id"] = self._request_id
+            self.status = message["status"]
+            for name in _REQUEST_ID_HEADERS:
+                MutableHeaders(scope=message)[name] = self._request_id
         elif message["type"] == "http.response.body":
             self.has_ended = not message.get("more_body")
         await self._send(message)
 
 
 class Gate:
-    """The ASGI middleware in front of all routes. It answers any exception with an error in the client's form."""
+    """The ASGI middleware in front of all routes. It logs each request, and answers any exception as an API error."""
 
-    def __init__(self, app: ASGIApp, *, api_keys: Sequence[str], max_body_bytes: int, max_requests: int) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        routes: Sequence[Route],
+        api_keys: Sequence[str],
+        allowed_origins: Sequence[str],
+        max_body_bytes: int,
+        max_requests: int,
+    ) -> None:
         self._app = app
+        self._routes = routes
         self._keys = [key.encode() for key in api_keys]
-        self._max_body_bytes = max_body_bytes
+        self._allowed_origins = allowed_origins
+        self._uploads = Uploads(max_body_bytes)
         self._max_requests = max_requests
-        self._num_requests = 0  # to the generating paths, from their arrival to their end
+        # From the end of their upload to their own. Those that generate are counted apart from those that do not.
+        self._num_requests: Counter[bool] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        headers = Headers(scope=scope)
         path = scope["path"]
-        given_id = headers.get("x-request-id", "")[:_MAX_REQUEST_ID_CHARACTERS].strip()
-        sender = _Sender(send, given_id or uuid.uuid4().hex)
-        is_generating = path in _GENERATING_PATHS
-        if is_generating:
-            self._num_requests += 1
+        given_id = Headers(scope=scope).get("x-request-id", "")[:_MAX_REQUEST_ID_CHARACTERS].strip()
+        request_id = given_id or uuid.uuid4().hex
+        sender = _Sender(send, request_id)
+        with new_entry() as entry:
+            try:
+                await self._serve(scope, receive, sender)
+            except ClientDisconnect:
+                entry.note_ending(scope.get("state", {}).get(CUT_OFF, "the client hung up"))
+            except Exception as error:
+                response = ApiError.of(error).answer(path)  # logs the error, even if it is too late to answer
+                if sender.status is None:
+                    await response(scope, receive, sender)
+            if path not in _OPEN_PATHS or sender.status not in _ROUTINE_STATUSES:
+                logger.info("%s", entry.line(f"{scope['method']} {path}", sender.status, request_id))
+
+    async def _serve(self, scope: Scope, receive: Receive, sender: _Sender) -> None:
+        """Checks a request, and runs its route. Nothing of a body is read unless a route will take it."""
+        headers = Headers(scope=scope)
+        if not self._keys:
+            self._check_origin(headers)
+        elif scope["path"] not in _OPEN_PATHS:
+            self._check_key(headers)
+        route = self._route_of(scope)
+        if not isinstance(route, APIRoute) or route.body_field is None:
+            await self._app(scope, _replay(b""), sender)
+            return
+
+        is_generating = scope["path"] in _GENERATING_PATHS
+        self._check_room(is_generating)
+        body = await self._uploads.read(Request(scope, receive))
+        self._check_room(is_generating)  # an upload holds no place, or slow ones could take them all
+        _check_content_type(scope)
+        self._num_requests[is_generating] += 1
         try:
-            if self._keys and path not in _OPEN_PATHS:
-                self._check_key(headers)
-            if is_generating and self._num_requests > self._max_requests:
-                raise ApiError.unavailable(f"the queue is full: the server has {self._max_requests} requests already")
-            body = await self._read_body(scope, receive)
             await self._run_route(scope, body, receive, sender)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            response = ApiError.of(error).response(path)  # logs an unexpected error, even if it is too late to answer
-            if not sender.has_started:
-                await response(scope, receive, sender)
         finally:
-            if is_generating:
-                self._num_requests -= 1
+            self._num_requests[is_generating] -= 1
 
     def _check_key(self, headers: Headers) -> None:
         """Accepts a key as OpenAI's clients send it, or as Anthropic's do."""
@@ -99,36 +130,77 @@ class Gate:
             401, "the API key is missing or wrong", code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
         )
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
-        """Returns the whole body, which is empty or valid JSON."""
-        request = Request(scope, receive)
-        check_body_size(int(request.headers.get("content-length", 0)), self._max_body_bytes)
-        received = bytearray()
-        try:
-            async with asyncio.timeout(_UPLOAD_SECONDS):
-                async for piece in request.stream():
-                    received += piece
-                    check_body_size(len(received), self._max_body_bytes)
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds") from None
-        body = bytes(received).removeprefix(codecs.BOM_UTF8)
-        if body:
-            check_body_json(body)
-            # curl need not name the type. A web page must, which makes its browser ask for permission first.
-            if "origin" not in request.headers:
-                MutableHeaders(scope=scope)["content-type"] = "application/json"
-        return body
+    def _check_origin(self, headers: Headers) -> None:
+        """Refuses web pages from elsewhere.
+
+        `Host` is no evidence. Proxies and containers give it any name, and it equals the origin of a page whose name
+        has been rebound to this address. A browser sends `Origin` with every POST, even to the page's own host.
+        """
+        origin = headers.get("origin")
+        if origin is None or origin in self._allowed_origins or "*" in self._allowed_origins or _is_loopback(origin):
+            return
+        message = f"the Origin {excerpt(origin)} is not allowed; start the server with --allowed-origins or --api-key"
+        raise ApiError(403, message, code="origin_not_allowed")
+
+    def _route_of(self, scope: Scope) -> Route:
+        """Returns the route that takes a request, or raises an error that says which there are."""
+        methods: list[str] = []  # that the path takes
+        for route in self._routes:
+            match, _ = route.matches(scope)
+            if match is Match.FULL:
+                return route
+            if match is Match.PARTIAL:
+                methods += _methods_of(route)
+        path = excerpt(scope["path"])
+        if methods:
+            allowed = ", ".join(methods)
+            raise ApiError(405, f"{path} takes {allowed}, not {scope['method']}", headers={"Allow": allowed})
+        listed = ", ".join(f"{'/'.join(_methods_of(route))} {route.path_format}" for route in self._routes)
+        raise ApiError(404, f"there is no route {scope['method']} {path}, only these: {listed}")
+
+    def _check_room(self, is_generating: bool) -> None:
+        if self._num_requests[is_generating] >= self._max_requests:
+            raise ApiError.unavailable(f"the queue is full: the server has {self._max_requests} requests already")
 
     async def _run_route(self, scope: Scope, body: bytes, receive: Receive, sender: _Sender) -> None:
         """Runs the route in a task of its own, and cancels that if the client hangs up."""
-        messages: asyncio.Queue[Message] = asyncio.Queue()
-        messages.put_nowait({"type": "http.request", "body": body})
-        route = asyncio.ensure_future(self._app(scope, messages.get, sender))
+        route = asyncio.ensure_future(self._app(scope, _replay(body), sender))
         hang_up = asyncio.ensure_future(receive())  # after the body, only the connection's end can come
         try:
             await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
-            if route.done() or sender.has_ended:
-                await route
+            if not route.done() and not sender.has_ended:
+                raise ClientDisconnect
+            await route
         finally:
             route.cancel()
             hang_up.cancel()
+
+
+def _replay(body: bytes) -> Receive:
+    """Returns what gives a route this body in one piece, and then nothing more."""
+    messages: asyncio.Queue[Message] = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": body})
+    return messages.get
+
+
+def _methods_of(route: Route) -> list[str]:
+    return sorted(route.methods or ())
+
+
+def _check_content_type(scope: Scope) -> None:
+    """Lets curl leave out the type. A web page must name it, which makes its browser ask for permission first."""
+    headers = MutableHeaders(scope=scope)
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    is_json = media_type.startswith("application/") and media_type.endswith(("/json", "+json"))
+    if "origin" in headers and not is_json:
+        raise ApiError(400, "a request with an Origin must have the Content-Type application/json")
+    headers["content-type"] = "application/json"
+
+
+def _is_loopback(origin: str) -> bool:
+    """Returns whether a page comes from this machine. Names under `localhost` never lead anywhere else."""
+    try:
+        host = urlsplit(origin).hostname or ""
+        return host.rpartition(".")[2] == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -33,7 +33,7 @@ class Counts(NamedTuple):
     output_speed: float | None = None
 
 
-def printable(text: str, max_characters: int = _MAX_NAME_CHARACTERS) -> str:
+def excerpt(text: str, max_characters: int = _MAX_NAME_CHARACTERS) -> str:
     """Returns the start of a client's text, with line breaks, escape codes and the like spelled out."""
     start = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:max_characters])
     return start + "..." if len(text) > max_characters else start
@@ -46,7 +46,7 @@ def without_quotations(message: str) -> str:
     """
     own_words = _OWN_WORDS.match(_QUOTATION.sub("'...'", message))
     assert own_words is not None
-    return printable(own_words[0], _MAX_REASON_CHARACTERS)
+    return excerpt(own_words[0], _MAX_REASON_CHARACTERS)
 
 
 class _UnknownFields:
@@ -74,7 +74,6 @@ class Entry:
     """What the log will say of one request. Routes add to it through `current_entry`."""
 
     def __init__(self) -> None:
-        self.status: int | None = None  # once the response has begun
         self.read_counts: Callable[[], Counts] | None = None  # called when the request has ended, however it has
         self._began = time.monotonic()
         self._ending = ""
@@ -85,21 +84,21 @@ class Entry:
         """Notes fields, tools or kinds of content that are known and have no effect. Never pass a prompt's text."""
         for name in names:
             if len(self._ignored) <= _MAX_NAMES_IN_A_LINE:
-                self._ignored[printable(name)] = None
+                self._ignored[excerpt(name)] = None
 
     def note_unknown(self, names: Iterable[str]) -> None:
         """Notes fields that nobody knows. Each is in the line of the first request that has it, and in no other."""
-        new_names = filter(_unknown_fields.is_new, map(printable, islice(names, _MAX_UNKNOWN_FIELDS)))
+        new_names = filter(_unknown_fields.is_new, map(excerpt, islice(names, _MAX_UNKNOWN_FIELDS)))
         self._unknown += islice(new_names, _MAX_NAMES_IN_A_LINE - len(self._unknown))
 
     def note_ending(self, reason: str) -> None:
         """Notes why the request was refused or cut short, in words that are fit for the log. The first reason holds."""
         self._ending = self._ending or reason
 
-    def line(self, route: str, request_id: str) -> str:
-        """Returns the line for the log."""
+    def line(self, route: str, status: int | None, request_id: str) -> str:
+        """Returns the line for the log. A request whose client left before the response has no status."""
         seconds = time.monotonic() - self._began
-        parts = [f"{printable(route)} {self.status or '-'} in {seconds:.2f} s"]
+        parts = [f"{excerpt(route)} {status or '-'} in {seconds:.2f} s"]
         if self.read_counts:
             parts.append(_describe(self.read_counts()))
         if self._ending:
@@ -110,7 +109,7 @@ class Entry:
             parts.append(f"ignored: {', '.join(names[:_MAX_NAMES_IN_A_LINE])}{more}")
         if self._unknown:
             parts.append(f"unknown fields, ignored from now on: {', '.join(self._unknown)}")
-        parts.append(f"id {printable(request_id)}")
+        parts.append(f"id {excerpt(request_id)}")
         return "; ".join(parts)
 
 

@@ -1,6 +1,7 @@
 """Ranks as their driver sees them: objects elsewhere, whose methods run in the order in which they were called."""
 
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ class Ranks(ABC):
         self.launches: list[LaunchInfo] = []  # by rank; the subclass fills it
         self._failure: Future[Exception] = Future()
         self._ending = threading.RLock()  # held while the ranks are being killed
+        self._driver_pid = os.getpid()
 
     @abstractmethod
     def _post(self, rank: int, call: Call) -> Future[Any]:
@@ -86,9 +88,14 @@ class Ranks(ABC):
             results.append(future.result())
         return results
 
-    def close(self) -> None:
-        """Kills the ranks, and returns once they are gone."""
-        self._fail(EngineError("the engine is closed"))
+    def suspended(self) -> list[int]:
+        """Returns the ranks whose processes a signal has suspended, as far as the launcher can tell."""
+        return []
+
+    def close(self, reason: str = "the engine is closed") -> None:
+        """Kills the ranks, and returns once they are gone. Calls that wait for them fail with the reason."""
+        if os.getpid() == self._driver_pid:  # a forked child that exits leaves them to its parent
+            self._fail(EngineError(reason))
 
     def _fail(self, error: Exception) -> None:
         """Ends all ranks because of this error, unless an earlier one has."""

@@ -76,6 +76,9 @@ class Processes(Ranks):
         self.launches.append(launch)
         threading.Thread(target=self._listen, args=(rank,), name=f"braid-rank-{rank}", daemon=True).start()
 
+    def suspended(self) -> list[int]:
+        return [rank for rank, process in enumerate(self.processes) if _is_suspended(process.pid)]
+
     def _post(self, rank: int, call: Call) -> Future[Any]:
         channel = self._channels[rank]
         future: Future[Any] = Future()
@@ -98,6 +101,8 @@ class Processes(Ranks):
             process = self.processes[rank]
             cause = _describe_exit(process.wait())
             self._fail(EngineError(f"rank {rank} (process {process.pid}) {cause}, so all ranks were stopped"))
+        except Exception as error:  # an answer that cannot be unpickled
+            self._fail_call(rank, error)
         with channel.lock:
             channel.connection.close()
 
@@ -107,6 +112,15 @@ class Processes(Ranks):
         for process in self.processes:
             process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _is_suspended(pid: int) -> bool:
+    if sys.platform != "linux":  # Python has no `waitid` on macOS before 3.13
+        return False
+    try:
+        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # it has ended
+        return False
 
 
 def _describe_exit(status: int) -> str:

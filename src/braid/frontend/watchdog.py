@@ -1,0 +1,64 @@
+"""Tells an engine that is stuck from one that is slow."""
+
+from braid.frontend.background import BackgroundDriver
+from braid.frontend.frontend import Frontend
+
+SUSPENDED_SECONDS = 10  # a profiler stops a process too, but only for a moment
+LAST_STEP_SECONDS = 10  # for the step that is under way when the engine is told to stop
+
+
+class Watchdog:
+    """Ends the requests and the ranks of an engine whose step does not end, or whose rank has been suspended.
+
+    It adds up the pauses between its looks and reads no clock, so the time for which the whole program was suspended
+    does not count.
+    """
+
+    def __init__(self, frontend: Frontend[BackgroundDriver], step_timeout: float) -> None:
+        """`step_timeout` is in seconds, and 0 lets a step take any time."""
+        self._frontend = frontend
+        self._step_timeout = step_timeout
+        self._turn: int | None = None
+        self._seconds_in_turn = 0.0
+        self._seconds_suspended = 0.0
+        self.failure = ""  # why the engine has stopped, unless `stop_engine` has stopped it in good order
+
+    def look(self, seconds: float) -> None:
+        """Looks at the engine, these seconds after the last look."""
+        self.failure = self.failure or self._frontend.failure
+        turn = self._frontend.driver.turn
+        is_same_turn = turn is not None and turn == self._turn
+        self._seconds_in_turn = self._seconds_in_turn + seconds if is_same_turn else 0.0
+        self._turn = turn
+        if 0 < self._step_timeout < self._seconds_in_turn:
+            limit = f"{self._step_timeout:g} seconds (--step-timeout)"
+            self._fail(f"the engine is stuck in a step that has taken more than {limit}")
+
+        suspension = self._suspension()
+        self._seconds_suspended = self._seconds_suspended + seconds if suspension else 0.0
+        if self._seconds_suspended > SUSPENDED_SECONDS:
+            self._fail(suspension)
+
+    def stop_engine(self) -> bool:
+        """Stops the engine's thread, and returns whether that has ended. It waits only briefly for a step."""
+        self.failure = self.failure or self._frontend.failure
+        if suspension := self._suspension():
+            self._fail(suspension)
+        has_ended = self._frontend.driver.stop_within(LAST_STEP_SECONDS)
+        if not has_ended:
+            self._fail(f"the engine did not end its step within {LAST_STEP_SECONDS} seconds of the shutdown")
+        return has_ended
+
+    def _fail(self, reason: str) -> None:
+        """Ends all requests and ranks, unless an earlier failure has."""
+        if self.failure:
+            return
+        self.failure = reason
+        self._frontend.give_up(reason)
+        self._frontend.driver.abandon(reason)
+
+    def _suspension(self) -> str:
+        """Returns an error's message if a rank is suspended, and otherwise ""."""
+        ranks = self._frontend.ranks
+        suspended = ranks.suspended() if ranks else []
+        return f"rank {suspended[0]} was suspended, so all ranks were stopped" if suspended else ""

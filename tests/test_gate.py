@@ -1,0 +1,218 @@
+"""What stands between a client and the routes: limits on connections and bodies, origins, and the log."""
+
+import http.client
+import json
+import re
+from contextlib import ExitStack, suppress
+
+import anthropic
+import pytest
+from servers import serving
+
+from braid.server import request_log
+from braid.server.bodies import parse_body
+from braid.server.errors import ApiError
+from braid.server.request_log import Entry, without_quotations
+
+SHORT = {"prompt": "a", "max_tokens": 1}
+SECRET = "swordfish"
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('I will not say ' + m.content) }}{% endif %}"
+    "{{ m.content }}{% endfor %}"
+)
+USUAL_BODY_BYTES = 2**23
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    """A server with no key, two places for requests, and little patience with connections."""
+    flags = ["--max-num-seqs=2", "--max-num-queued-reqs=0", "--any-model-name", "--scheduling-policy=priority"]
+    flags += ["--allowed-origins", '["https://friend.example"]', "--chat-template", TEMPLATE]
+    constants = {
+        "server.connection.HEAD_SECONDS": 1,
+        "server.connection.IDLE_SECONDS": 1,
+        "server.connection.CHECK_SECONDS": 0.1,
+    }
+    with serving(folder, *flags, constants=constants) as running:
+        yield running
+
+
+def head(method_and_path, *headers):
+    return "\r\n".join([f"{method_and_path} HTTP/1.1", "Host: a", *headers, "", ""]).encode()
+
+
+def status_from(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        response.read()
+        return response.status
+
+
+def read_to_the_end(connection):
+    """Returns all that the server sends before it closes the connection, and times out if it never does."""
+    received = b""
+    with connection, suppress(ConnectionResetError):
+        while piece := connection.recv(2**16):
+            received += piece
+    return received
+
+
+def test_connections_that_say_too_little_are_closed(server):
+    silent = server.connect()
+    half_a_head = server.connect(b"GET /health HTTP/1.1\r\nHo")
+    idle = server.connect(head("GET /health"))
+    refused = server.connect(head("POST /nowhere", "Content-Length: 9"))
+    assert status_from(refused) == 404
+    refused.sendall(b"{")
+    assert read_to_the_end(silent) == read_to_the_end(half_a_head) == read_to_the_end(refused) == b""
+    assert read_to_the_end(idle).startswith(b"HTTP/1.1 200")
+
+
+def test_a_request_may_outlast_the_limits_on_its_connection(server):
+    body = {"prompt": "a", "max_tokens": 75, "presence_penalty": 2, "ignore_eos": True}  # 1.5 seconds or more
+    assert server.call("/v1/completions", body)[2]["usage"]["completion_tokens"] == 75
+
+
+@pytest.mark.parametrize(("excess", "status"), [(0, 200), (1, 431)])
+def test_a_head_has_a_largest_size(server, excess, status):
+    padding = 2**16 + excess - len(head("GET /health", "Cookie: "))
+    with server.connect(head("GET /health", "Cookie: " + "a" * padding)) as connection:
+        assert status_from(connection) == status
+
+
+def test_pipelined_requests_are_answered_up_to_a_limit(server):
+    assert read_to_the_end(server.connect(head("GET /health") * 64)).count(b"HTTP/1.1 200") == 64
+    assert read_to_the_end(server.connect(head("GET /health") * 65)) == b""
+
+
+def test_a_hang_up_ends_a_request_that_has_others_behind_it(server):
+    body = json.dumps({"prompt": "a", "max_tokens": 900, "presence_penalty": 2, "ignore_eos": True}).encode()
+    first = head("POST /v1/completions", "x-request-id: left-early", f"Content-Length: {len(body)}") + body
+    with server.connect(first + head("GET /health")):
+        server.wait_for(num_requests_running=1)
+    assert "the client hung up" in server.line_with("left-early")
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("route", "status"), [("GET /health", 200), ("POST /health", 405), ("POST /reset_prefix_cache", 200)]
+)
+def test_a_route_that_takes_no_body_waits_for_none(server, route, status):
+    with server.connect(head(route, "Content-Length: 1000")) as connection:
+        assert status_from(connection) == status
+
+
+def test_uploads_hold_no_places(server):
+    with ExitStack() as stack:
+        for _ in range(3):
+            upload = server.connect(head("POST /v1/completions", "Content-Length: 9", "Expect: 100-continue"))
+            assert stack.enter_context(upload).recv(100).startswith(b"HTTP/1.1 100")
+        assert server.call("/v1/completions", SHORT)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("item", "limit", "kind"),
+    [(b"[]", 2**17 - 1, "arrays and objects"), (b'"\\\\"', 2**19, "strings and keys"), (b"0", 2**21, "values")],
+)
+def test_the_values_of_a_body_are_limited(item, limit, kind):
+    def listed(count):
+        return b"[" + b",".join([item] * count) + b"]"
+
+    assert len(parse_body(listed(limit), USUAL_BODY_BYTES)) == limit
+    with pytest.raises(ApiError, match=kind):
+        parse_body(listed(limit + 1), USUAL_BODY_BYTES)
+    assert len(parse_body(listed(limit + 1), 2 * USUAL_BODY_BYTES)) == limit + 1
+
+
+def test_json_inside_a_string_is_one_value():
+    given = ["\\", '\\"' + '{"a": [1]},' * 300_000]
+    assert parse_body(json.dumps(given).encode(), USUAL_BODY_BYTES) == given
+
+
+def test_large_bodies_get_the_answers_of_small_ones(server):
+    padding = {"user": "a" * 100_000}
+    assert server.call("/v1/completions", SHORT | padding)[0] == 200
+    mistake = SHORT | {"temperature": "hot"}
+    assert server.call("/v1/completions", mistake | padding)[::2] == server.call("/v1/completions", mistake)[::2]
+    assert server.call("/v1/completions", {"prompt": [[]] * 200_000})[0] == 413
+    _, _, reply = server.call("/v1/completions", {"prompt": [1] * 1_000_000})
+    assert reply["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("origin", "status"),
+    [
+        ("http://localhost:3000", 200),
+        ("http://app.localhost", 200),
+        ("http://127.0.0.2", 200),
+        ("http://[::1]:80", 200),
+        ("https://friend.example", 200),
+        ("http://friend.example", 403),
+        ("http://localhost.page.example", 403),
+        ("http://127.0.0.1.page.example", 403),
+        ("http://[", 403),
+        ("null", 403),
+    ],
+)
+def test_origins(server, origin, status):
+    assert server.call("/v1/completions", SHORT, {"Origin": origin, "Content-Type": "application/json"})[0] == status
+    assert server.call("/reset_prefix_cache", b"", {"Origin": origin})[0] == status
+
+
+def test_a_program_may_name_any_host_and_any_model(server):
+    status, _, _ = server.call("/v1/completions", SHORT | {"model": "other"}, {"Host": "proxy.example"})
+    assert status == 200
+
+
+def test_a_404_lists_the_routes(server):
+    status, _, reply = server.call("/chat/completions", SHORT)
+    assert status == 404
+    assert re.search("POST /chat/completions.*POST /v1/chat/completions.*GET /health", reply["error"]["message"])
+
+
+def test_anthropics_client_finds_the_id_that_the_log_has(server):
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    message = client.messages.create(model="tiny", max_tokens=1, messages=[{"role": "user", "content": "Hi"}])
+    assert "POST /v1/messages 200" in server.line_with(message._request_id)
+
+
+def test_the_log_has_neither_a_clients_text_nor_its_control_characters(server):
+    mistakes = [
+        {"messages": [{"role": "system", "content": SECRET}]},
+        {"messages": [{"role": SECRET, "content": SECRET}]},
+        {"messages": [{"role": "user", "content": [{"type": SECRET}]}]},
+        {"messages": [{"role": "user", "content": "a"}], "structured_outputs": {"regex": f"({SECRET}"}},
+    ]
+    for number, body in enumerate(mistakes):
+        assert server.call("/v1/chat/completions", body, {"x-request-id": f"mistake-{number}"})[0] == 400
+        assert re.search(r" 400 in \S+ s; \w.*; id", server.line_with(f"mistake-{number}"))
+    assert "template" in server.line_with("mistake-0")
+    server.call("/health")
+    server.call("/metrics")
+    server.call(f"/a%0Ab%1B%5B2J%E2%80%A8?{SECRET}", headers={"x-request-id": "odd\x9b"})
+    assert server.line_with("odd\\x9b").startswith("braid: GET /a\\nb\\x1b[2J\\u2028 404")
+    assert not re.search(f"{SECRET}|GET /health 200|GET /metrics 200", "".join(server.log))
+
+
+@pytest.mark.parametrize(
+    ("message", "logged"),
+    [
+        ("the model's template failed: it says so", "the model's template failed"),
+        ("tools[0].type: 'a' or \"it's: b\" is no type: try c", "tools[0].type: '...' is no type"),
+        ("stop must be a list, not 'cut sho", "stop must be a list, not '...'"),
+    ],
+)
+def test_reasons_lose_their_quotations(message, logged):
+    assert without_quotations(message) == logged
+
+
+def test_unknown_fields_are_logged_once_and_not_without_end(monkeypatch):
+    def logged(names):
+        entry = Entry()
+        entry.note_unknown(names)
+        return re.findall(r"field_\d+", entry.line("POST /", 200, "id"))
+
+    monkeypatch.setattr(request_log, "_unknown_fields", request_log._UnknownFields())
+    assert logged(["field_0", "field_0"]) == ["field_0"]
+    assert logged(["field_0", "field_1"]) == ["field_1"]
+    assert sum(len(logged([f"field_{number}"])) for number in range(2, 5000)) == 998
