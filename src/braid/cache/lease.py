@@ -12,6 +12,7 @@ class Lease:
 
     num_committed: int  # tokens whose state is in the cache for good
     salt: str = ""
+    promised_bytes: int = 0  # of the window pages and slots that it was admitted with, until its first step takes them
 
     # Full attention.
     path: list[Node]  # the full pages that are in the prefix tree: shared, and never written again
@@ -29,7 +30,7 @@ class Lease:
 
     # Snapshots.
     planned_snapshots: dict[int, bool] = field(default_factory=dict)  # by position, whether the snapshot is major
-    decode_start: int = 0  # from this position on, the end of every page gets a trailing snapshot
+    trailing_start: int = 0  # from this position on, the end of every page gets a trailing snapshot
     trailing_snapshots: list[Snapshot] = field(default_factory=list)  # the latest of those, oldest first
 
     @property

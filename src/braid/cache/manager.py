@@ -53,10 +53,14 @@ class CacheManager:
     @property
     def held_bytes(self) -> int:
         """The bytes that running sequences hold. The rest of the cache gives way to them."""
-        num_pages = self._tree.num_held
+        return self.footprint.bytes_of(num_pages=self._tree.num_held) + self._own_bytes(self.leases)
+
+    def _own_bytes(self, leases: Iterable[Lease]) -> int:
+        """Returns the bytes that these leases hold outside the tree's pages."""
+        num_pages = 0
         num_window_pages = 0
         num_slots = 0
-        for lease in self.leases:
+        for lease in leases:
             num_pages += len(lease.pages) - len(lease.path)
             num_window_pages += len(lease.window_pages) - lease.first_window_page
             num_slots += len(lease.slots)
@@ -83,7 +87,9 @@ class CacheManager:
         """
         matched = self._tree.match(key_ids, limit, salt)
         path = self._resumable(matched)
-        if not self._fits(len(key_ids), path, chunk):
+        sequence_bytes = self._sequence_bytes(len(key_ids), path, chunk)
+        num_other_nodes = self._tree.num_held - len([node for node in path if node.num_holders])
+        if not self._fits(sequence_bytes, self.leases, num_other_nodes):
             return None
 
         num_cached = len(path) * PAGE_TOKENS
@@ -93,7 +99,7 @@ class CacheManager:
             path=path,
             pages=[node.page for node in path],
             num_in_slot=num_cached,
-            decode_start=len(key_ids),
+            trailing_start=len(key_ids),
         )
         self._tree.hold(path)
         self.leases.add(lease)
@@ -106,16 +112,31 @@ class CacheManager:
         num_missing = pages_for(len(key_ids)) - len(path)
         self._tree.make_room(self.footprint.bytes_of(num_pages=num_missing))
         lease.pages += self._allocate(Unit.PAGE, num_missing)
+        lease.promised_bytes = sequence_bytes - self.footprint.bytes_of(num_pages=len(path)) - self._own_bytes([lease])
         return lease
 
-    def _fits(self, num_tokens: int, path: list[Node], chunk: int) -> bool:
-        """Returns whether a sequence that resumes after this path can reach `num_tokens` beside the running ones."""
+    def fits_beside(self, leases: Set[Lease], key_ids: list[int], *, limit: int, chunk: int, salt: str) -> bool:
+        """Returns whether `admit` would give a sequence a lease if only these leases were left."""
+        path = self._resumable(self._tree.match(key_ids, limit, salt))
+        nodes = set(path)
+        for lease in leases:
+            for node in reversed(lease.path):
+                if node in nodes:  # and so are all before it
+                    break
+                nodes.add(node)
+        return self._fits(self._sequence_bytes(len(key_ids), path, chunk), leases, len(nodes) - len(path))
+
+    def _fits(self, sequence_bytes: int, leases: Set[Lease], num_other_nodes: int) -> bool:
+        """Returns whether a sequence fits beside these leases, which hold so many nodes that are not on its path."""
+        taken_bytes = self.footprint.bytes_of(num_pages=num_other_nodes) + self._own_bytes(leases)
+        promised_bytes = sum(lease.promised_bytes for lease in leases)
+        return taken_bytes + promised_bytes + sequence_bytes <= self.budget
+
+    def _sequence_bytes(self, num_tokens: int, path: list[Node], chunk: int) -> int:
+        """Returns the most that a sequence which resumes after this path holds on its way to `num_tokens`."""
         num_uncached = num_tokens - len(path) * PAGE_TOKENS
         num_slots = 2 if path else 1  # a sequence that resumes reads its snapshot's slot, and writes another
-        sequence_bytes = self.footprint.sequence_bytes(num_tokens, min(chunk, num_uncached), num_slots)
-        num_held_already = sum(node.num_holders > 0 for node in path)
-        added_bytes = sequence_bytes - self.footprint.bytes_of(num_pages=num_held_already)
-        return self.held_bytes + added_bytes <= self.budget
+        return self.footprint.sequence_bytes(num_tokens, min(chunk, num_uncached), num_slots)
 
     def _resume(self, lease: Lease, snapshot: Snapshot) -> None:
         """Gives a new lease the window pages and the slot of the snapshot at the end of its path."""
@@ -157,6 +178,7 @@ class CacheManager:
                 return False
             lease.pages += self._allocate(Unit.PAGE, num_pages)
             lease.window_pages += self._allocate(Unit.WINDOW_PAGE, num_window_pages)
+        lease.promised_bytes = 0
         if footprint.slot_bytes:
             slot = self.pools.allocate(Unit.SLOT) if num_slots else lease.slot
             lease.save_slots = {num_known: slot}
@@ -184,7 +206,7 @@ class CacheManager:
                 lease.save_slots[position] = self.pools.allocate(Unit.SLOT)
 
     def _wants_snapshot(self, lease: Lease, position: int) -> bool:
-        return self.takes_snapshots and (position in lease.planned_snapshots or position >= lease.decode_start)
+        return self.takes_snapshots and (position in lease.planned_snapshots or position >= lease.trailing_start)
 
     def commit(self, lease: Lease, key_ids: list[int], num_tokens: int) -> None:
         """Ends a prepared step, which has computed the state of the first `num_tokens` for good.

@@ -3,8 +3,8 @@
 from braid.engine.core import Engine
 from braid.engine.embeds import PromptEmbeds
 from braid.engine.executor import Executor
+from braid.engine.limits import Limits
 from braid.engine.protocol import EngineLike
-from braid.engine.scheduler import Limits
 from braid.engine.sequence import Sequence
 
 __all__ = ["Engine", "EngineLike", "Executor", "Limits", "PromptEmbeds", "Sequence"]

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from braid.cache import CacheManager
 from braid.core.draw import Sample
+from braid.engine.admission import is_idle_work
 from braid.engine.chunk import Chunk, build_batch
 from braid.engine.drafting.drafter import Drafter
 from braid.engine.drafting.length import DraftLength
 from braid.engine.executor import Executor
-from braid.engine.scheduler import Limits, Scheduler
+from braid.engine.limits import Limits
+from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import Sequence
 
 
@@ -66,7 +68,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return self.scheduler.has_work
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -176,7 +178,7 @@ class Engine:
     def _retire(self, sequence: Sequence) -> None:
         """Removes a sequence that has ended, and frees what it holds."""
         self.scheduler.remove(sequence)
-        if sequence.finish_reason in ("stop", "length"):
+        if sequence.finish_reason in ("stop", "length") and not is_idle_work(sequence):
             self._num_successes += 1
 
     def _note_duration(self, chunks: list[Chunk], seconds: float) -> None:
@@ -191,9 +193,11 @@ class Engine:
             self.scheduler.pacer.note_prefill(num_rows, seconds)
 
     def _count_tokens(self, chunk: Chunk, num_new: int, *, is_first: bool) -> None:
-        """Counts a chunk's new tokens and its drafts. A prompt is counted with the first token of its reply."""
+        """Counts a chunk's new tokens and its drafts. A prompt is counted once it has been read to its end."""
+        if is_idle_work(chunk.sequence):
+            return
         self._num_generated_tokens += num_new
-        if is_first and num_new > 0:
+        if is_first and chunk.stop == chunk.sequence.num_prompt_tokens:
             self._num_prompt_tokens += chunk.sequence.num_prompt_tokens
         if chunk.drafts:
             self._num_drafting_steps += 1
@@ -203,7 +207,7 @@ class Engine:
             self.draft_length.note_drafts(chunk.sequence, len(chunk.drafts), chunk.num_accepted)
 
     def metrics(self) -> dict[str, float]:
-        """Returns the gauges and counters, under vLLM's names."""
+        """Returns the gauges and counters, under vLLM's names. Idle work counts only in the cache's usage."""
         scheduler = self.scheduler
         return {
             "num_requests_running": sum(sequence.finish_reason is None for sequence in scheduler.running),
@@ -212,9 +216,9 @@ class Engine:
             "prompt_tokens": self._num_prompt_tokens,
             "generation_tokens": self._num_generated_tokens,
             "request_success": self._num_successes,
-            "prefix_cache_queries": scheduler.num_queried_tokens,
-            "prefix_cache_hits": scheduler.num_hit_tokens,
-            "num_preemptions": scheduler.num_preemptions,
+            "prefix_cache_queries": scheduler.admission.num_queried_tokens,
+            "prefix_cache_hits": scheduler.admission.num_hit_tokens,
+            "num_preemptions": scheduler.admission.num_preemptions,
             "spec_decode_num_drafts": self._num_drafting_steps,
             "spec_decode_num_draft_tokens": self._num_draft_tokens,
             "spec_decode_num_accepted_tokens": sum(self.accepted_by_position),

@@ -1,6 +1,6 @@
 """Bounds a step in time: on a CPU, a fixed number of prompt tokens can hold every stream up for many seconds."""
 
-_MIN_PREFILL_ROWS = 16  # a step may have this many, however slow that is
+MIN_PREFILL_ROWS = 16  # a step may have this many, however slow that is
 _IDLE_FACTOR = 4  # a step may take this much longer while no stream waits for it
 _MIN_SECONDS = 1e-9  # a duration is taken to be at least this, so that it can be divided by
 
@@ -19,7 +19,7 @@ class Pacer:
         num_affordable = self._rows_per_second * self._max_seconds
         if not is_streaming:
             num_affordable *= _IDLE_FACTOR
-        return min(limit, max(int(num_affordable), num_running + _MIN_PREFILL_ROWS))
+        return min(limit, max(int(num_affordable), num_running + MIN_PREFILL_ROWS))
 
     def note_prefill(self, num_rows: int, seconds: float) -> None:
         """Updates the speed from a step that had prompt tokens."""

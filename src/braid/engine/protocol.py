@@ -10,7 +10,7 @@ class EngineLike(Protocol):
 
     @property
     def has_work(self) -> bool:
-        """Whether any sequence is running or waiting."""
+        """Whether a step would do anything. Paused sequences do not count, nor does idle work that they keep out."""
 
     @property
     def accepted_by_position(self) -> list[int]:

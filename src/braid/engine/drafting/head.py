@@ -20,7 +20,7 @@ from braid.core.draw import Draw, Sample
 from braid.engine.chunk import Chunk, build_batch
 from braid.engine.drafting.drafter import Drafter
 from braid.engine.executor import Executor
-from braid.engine.scheduler import Limits
+from braid.engine.limits import Limits
 
 _MIN_STRIPS = 256  # a vocabulary of this size is cheap enough whole
 _FROM_PAGE = -1  # as a hidden source: the copy that the end of a page keeps for a sequence that resumes after it

@@ -5,10 +5,12 @@ with only some of its ranks.
 """
 
 import threading
+from bisect import bisect_right, insort
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from braid.engine import Engine, Sequence
+from braid.engine.admission import is_idle_work
 from braid.errors import EngineError
 from braid.runtime.ranks.balancer import Balancer
 from braid.runtime.ranks.group import Ranks
@@ -25,6 +27,11 @@ class _Replica:
     sequences: set[Sequence] = field(default_factory=set)  # all that were routed to it and are still open
     arrivals: list[Sequence] = field(default_factory=list)  # those of them that the engine has yet to be given
     advanced: list[Sequence] | None = None  # the result of a step that has not been reported
+    priorities: list[int] = field(default_factory=list)  # of `sequences`, sorted
+
+    def load(self, priority: int) -> int:
+        """Returns the number of its sequences that do not give way to one of this priority."""
+        return bisect_right(self.priorities, priority)
 
 
 class Replicas:
@@ -49,7 +56,9 @@ class Replicas:
     def has_work(self) -> bool:
         if self._has_ended:
             return False
-        return any(replica.arrivals or replica.engine.has_work for replica in self._replicas)
+        if self._stepping or self._may_have_lost_report or self._reporting_replicas():
+            return True
+        return any(self._wait_for_engine(replica).has_work for replica in self._replicas)
 
     @property
     def accepted_by_position(self) -> list[int]:
@@ -57,18 +66,25 @@ class Replicas:
         return [sum(counts) for counts in zip(*by_replica, strict=True)]
 
     def add(self, sequence: Sequence) -> None:
-        """Routes a sequence to the replica that has most of its prefix, unless that is far busier than another."""
+        """Routes a sequence to the replica that has most of its prefix, unless that is far busier than another.
 
-        def merit(replica: _Replica) -> tuple[int, int]:
+        Only sequences of its own priority or a better one make a replica busy. Idle work is in no hurry, and always
+        goes where its prefix is.
+        """
+
+        def merit(replica: _Replica) -> tuple[int, int, int]:
             cache = replica.engine.cache
             num_cached = cache.num_reusable(sequence.key_ids, sequence.first_logit_position, sequence.cache_salt)
-            return num_cached, -len(replica.sequences)
+            return num_cached, -replica.load(sequence.priority), -len(replica.sequences)
 
-        fewest = min(len(replica.sequences) for replica in self._replicas)
-        eligible = [replica for replica in self._replicas if len(replica.sequences) <= 2 * fewest + _SLACK]
+        eligible = self._replicas
+        if not is_idle_work(sequence):
+            max_load = 2 * min(replica.load(sequence.priority) for replica in eligible) + _SLACK
+            eligible = [replica for replica in eligible if replica.load(sequence.priority) <= max_load]
         chosen = max(eligible, key=merit)
         chosen.sequences.add(sequence)
         chosen.arrivals.append(sequence)
+        insort(chosen.priorities, sequence.priority)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         """Ends a sequence, once its replica is between steps."""
@@ -76,6 +92,7 @@ class Replicas:
             if sequence in replica.sequences:
                 self._wait_for_engine(replica).finish(sequence, reason)
                 replica.sequences.remove(sequence)
+                del replica.priorities[replica.load(sequence.priority) - 1]
 
     def step(self) -> list[Sequence]:
         """Starts a step on each idle replica that has work, and returns the sequences that have advanced.
@@ -167,7 +184,14 @@ class Replicas:
     def _due_replicas(self) -> list[_Replica]:
         """Returns the replicas that should start a step. In lockstep, those without work join with an empty batch."""
         idle = [replica for replica in self._replicas if replica not in self._stepping and replica.advanced is None]
-        return [replica for replica in idle if self._wait_for_engine(replica).has_work or self._in_lockstep]
+        if not self._in_lockstep:
+            return [replica for replica in idle if self._wait_for_engine(replica).has_work]
+        # One replica's idle work would lengthen the steps of all.
+        schedulers = [self._wait_for_engine(replica).scheduler for replica in idle]
+        has_requests = any(scheduler.has_requests for scheduler in schedulers)
+        for scheduler in schedulers:
+            scheduler.defers_idle_work = has_requests
+        return idle
 
     def _reporting_replicas(self) -> list[_Replica]:
         """Returns the replicas that have ended a step which has not been reported."""
