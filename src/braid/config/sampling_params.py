@@ -1,5 +1,6 @@
 """The sampling options of a request."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,6 +9,15 @@ from braid.core import validation as check
 from braid.errors import BraidError
 
 MAX_CHOICES = 4096
+ALL_THAT_FITS = -1  # as `truncate_prompt_tokens`
+
+# Each of these costs time in every step of the request, which others share.
+_MAX_LOGIT_BIASES = 2**15
+_MAX_STOP_TOKENS = 2**12
+_MAX_STRINGS = 2**12  # of `stop`, and of `bad_words`
+_MAX_CHARACTERS = 2**16  # of either's strings together
+_MAX_BAD_WORD_CHARACTERS = 2**8
+_MAX_ALLOWED_TOKENS = 2**20  # more than any vocabulary has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +76,13 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        """Checks every field, and brings it into one form: plain numbers, and lists for `stop` and `stop_token_ids`."""
+        """Checks every field, and brings it into one form: plain numbers, and lists for what has several items."""
         self._check_numbers()
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             check.flag(name, getattr(self, name))
         self.structured_outputs = _read_structured_outputs(self.structured_outputs)
         self._check_stops()
+        self._check_token_rules()
         self.logit_bias = _read_logit_bias(self.logit_bias)
 
     def _check_numbers(self) -> None:
@@ -87,23 +98,43 @@ class SamplingParams:
         self.max_tokens = _optional_integer("max_tokens", self.max_tokens, low=1)
         self.logprobs = _optional_integer("logprobs", self.logprobs, low=-1)
         self.prompt_logprobs = _optional_integer("prompt_logprobs", self.prompt_logprobs, low=-1)
+        self.thinking_token_budget = _optional_integer("thinking_token_budget", self.thinking_token_budget, low=0)
+        self.truncate_prompt_tokens = _optional_integer(
+            "truncate_prompt_tokens", self.truncate_prompt_tokens, low=ALL_THAT_FITS
+        )
+        if self.truncate_prompt_tokens == 0:
+            raise BraidError(f"truncate_prompt_tokens must be at least 1, or {ALL_THAT_FITS} for all that fits")
         self.min_tokens = check.integer("min_tokens", self.min_tokens, low=0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise BraidError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
 
     def _check_stops(self) -> None:
-        stops = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
-        self.stop = [check.text("a stop string", stop) for stop in stops]
-        if "" in self.stop:
-            raise BraidError("a stop string must not be empty")
+        self.stop = _read_strings("stop", "a stop string", self.stop)
         if self.stop and not self.detokenize:
             raise BraidError("stop strings need detokenize=True")
-        stop_tokens = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [check.integer("a stop token id", token, low=0) for token in stop_tokens]
+        stop_tokens = _as_bounded_list("stop_token_ids", self.stop_token_ids, _MAX_STOP_TOKENS)
+        self.stop_token_ids = [_token_id("a stop token id", token) for token in stop_tokens]
+
+    def _check_token_rules(self) -> None:
+        if self.allowed_token_ids is not None:
+            allowed = _as_bounded_list("allowed_token_ids", self.allowed_token_ids, _MAX_ALLOWED_TOKENS)
+            if not allowed:
+                raise BraidError("allowed_token_ids must have at least one id")
+            self.allowed_token_ids = [_token_id("an id in allowed_token_ids", token) for token in allowed]
+        if self.bad_words is not None:
+            self.bad_words = _read_strings("bad_words", "a string in bad_words", self.bad_words)
+            if any(len(word) > _MAX_BAD_WORD_CHARACTERS for word in self.bad_words):
+                raise BraidError(f"a string in bad_words may have at most {_MAX_BAD_WORD_CHARACTERS} characters")
 
 
 def _optional_integer(name: str, value: object, *, low: int) -> int | None:
     return None if value is None else check.integer(name, value, low)
+
+
+def _token_id(name: str, value: object) -> int:
+    if type(value) is int and value >= 0:  # the usual case, which a list as long as a vocabulary must pass quickly
+        return value
+    return check.integer(name, value, low=0)
 
 
 def _as_list(name: str, values: object) -> list[object]:
@@ -113,6 +144,27 @@ def _as_list(name: str, values: object) -> list[object]:
     if not isinstance(values, Iterable):
         raise BraidError(f"{name} must be a list, not {type(values).__name__}")
     return list(values)
+
+
+def _as_bounded_list(name: str, values: object, limit: int) -> list[object]:
+    """Returns the items of an iterable that has at most `limit`, and none for None."""
+    if isinstance(values, Iterable):
+        values = itertools.islice(values, limit + 1)
+    items = _as_list(name, values)
+    if len(items) > limit:
+        raise BraidError(f"{name} may have at most {limit} items")
+    return items
+
+
+def _read_strings(name: str, item_name: str, value: object) -> list[str]:
+    """Returns one string, or several, as a checked list."""
+    items = [value] if isinstance(value, str) else _as_bounded_list(name, value, _MAX_STRINGS)
+    strings = [check.text(item_name, item) for item in items]
+    if "" in strings:
+        raise BraidError(f"{item_name} must not be empty")
+    if sum(map(len, strings)) > _MAX_CHARACTERS:
+        raise BraidError(f"the strings of {name} may have at most {_MAX_CHARACTERS} characters together")
+    return strings
 
 
 def _check_choices(name: str, value: object) -> None:
@@ -142,7 +194,9 @@ def _read_logit_bias(value: object) -> dict[int, float] | None:
         return None
     if not isinstance(value, Mapping):
         raise BraidError("logit_bias must map token ids to numbers")
+    if len(value) > _MAX_LOGIT_BIASES:
+        raise BraidError(f"logit_bias may have at most {_MAX_LOGIT_BIASES} items")
     return {
-        check.integer("a logit_bias token id", token, low=0): check.number("a logit_bias value", bias)
+        _token_id("a logit_bias token id", token): check.number("a logit_bias value", bias)
         for token, bias in value.items()
     }

@@ -4,12 +4,14 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Set
+from functools import cached_property
 from typing import Protocol
 
 from braid.cache import Lease
 from braid.config.sampling_params import SamplingParams
 from braid.core.draw import Draw, Logprobs, Sample
 from braid.engine.embeds import PromptEmbeds
+from braid.engine.token_filter import TokenFilter
 
 MAX_PRIORITY = 2**63 - 1  # the highest that a caller may give, and the negative of the lowest
 IDLE_PRIORITY = MAX_PRIORITY + 1  # of work that runs only while nothing else does
@@ -32,6 +34,31 @@ class Constraint(Protocol):
         """Returns why no token is allowed, if that is known."""
 
 
+class Budget(Protocol):
+    """Says when a reply has spent the tokens that its reasoning may have, and how the reasoning is closed then."""
+
+    def forced(self, drafts: list[int]) -> int | None:
+        """Returns the token that must follow these drafts, if any must."""
+
+    def only(self, token: int) -> bytes:
+        """Returns the `Draw.allowed` that has this token alone."""
+
+    def advance(self, token: int) -> None:
+        """Moves past a token that has been chosen."""
+
+
+class _Tables:
+    """What a sequence's draws look up, in the form that they need."""
+
+    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        self.biases = list((params.logit_bias or {}).items())
+        self.generated_counts: Counter[int] = Counter()  # for the presence and frequency penalties
+        self.seen_tokens: set[int] = set()  # in prompt and reply, kept only if there is a repetition penalty
+        if params.repetition_penalty != 1:
+            self.seen_tokens.update(prompt)
+
+
 class Sequence:
     """A prompt and the reply that has been generated for it so far: one of a request's choices.
 
@@ -39,6 +66,9 @@ class Sequence:
 
     With `prompt_embeds`, the model reads those rows instead of embedding the prompt's tokens. `prompt` still has an id
     for each row: the caller's own, or else a zero as a placeholder, and then `has_prompt_ids` is False.
+
+    A request may have thousands of choices, of which few run at once. So they share the prompt's list, and a sequence
+    has anything large of its own only from its first draw until `release`.
     """
 
     def __init__(
@@ -51,6 +81,8 @@ class Sequence:
         max_length: int,
         eos_tokens: Set[int],
         constraint: Constraint | None = None,
+        budget: Budget | None = None,
+        token_filter: TokenFilter | None = None,
         cache_salt: str = "",
         prompt_embeds: PromptEmbeds | None = None,
         has_prompt_ids: bool = True,
@@ -62,7 +94,7 @@ class Sequence:
         self.request_id = request_id  # the same for all of a request's choices
         self.priority = priority  # lower goes first
         self.is_paused = False  # set from outside, on the engine's thread, while its reader lags behind
-        self.token_ids = list(prompt)
+        self.token_ids = prompt  # replaced by a copy before it grows
         self.num_prompt_tokens = len(prompt)
         self.num_placeholders = 0 if has_prompt_ids else len(prompt)  # leading ids that stand for no token
         self.prompt_embeds = prompt_embeds
@@ -74,11 +106,6 @@ class Sequence:
         elif params.max_tokens is not None:
             self.max_length = min(max_length, len(prompt) + params.max_tokens)
 
-        # The prefix cache knows each position by its key id. Without embeddings, these are the same list as the tokens.
-        self.key_ids = self.token_ids
-        if prompt_embeds is not None:
-            assert len(prompt_embeds.key_ids) == len(prompt)
-            self.key_ids = list(prompt_embeds.key_ids)
         self.cache_salt = cache_salt
         self.turn_ends = eos_tokens  # the tokens that close a message, even if they do not end this sequence
         self.lease: Lease | None = None  # while it runs
@@ -93,13 +120,23 @@ class Sequence:
         self._eos_tokens = eos_tokens
         if params.ignore_eos and constraint is None:  # a constrained reply must be able to end
             self._eos_tokens = frozenset()
-        self._stop_tokens = frozenset(params.stop_token_ids or ())
+        self._prompt = prompt
+        self._embedded_key_ids: list[int] = []  # like `token_ids`, shared until it grows
+        if prompt_embeds is not None:
+            assert len(prompt_embeds.key_ids) == len(prompt)
+            self._embedded_key_ids = prompt_embeds.key_ids
+        self._budget = budget
+        self._filter = token_filter
         self._noise_key = int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
-        self._biases = list((params.logit_bias or {}).items())
-        self._generated_counts: Counter[int] = Counter()  # for the presence and frequency penalties
-        self._seen_tokens: set[int] = set()  # in prompt and reply, kept only if there is a repetition penalty
-        if params.repetition_penalty != 1 and has_prompt_ids:
-            self._seen_tokens.update(prompt)
+
+    @cached_property
+    def _tables(self) -> "_Tables":
+        return _Tables(self.params, self._prompt[self.num_placeholders :])
+
+    @property
+    def key_ids(self) -> list[int]:
+        """What the prefix cache knows each position by. Without embeddings, these are the tokens."""
+        return self.token_ids if self.prompt_embeds is None else self._embedded_key_ids
 
     @property
     def num_generated(self) -> int:
@@ -124,13 +161,27 @@ class Sequence:
         if self.constraint is not None:
             allowed, must_end = self.constraint.allowed(assumed)
 
-        biases = self._biases
-        if self.num_generated + len(assumed) < params.min_tokens and not must_end:
-            biases = biases + [(token, -math.inf) for token in self._stop_tokens | self._eos_tokens]
+        if self._budget is not None:
+            forced = self._budget.forced(assumed)
+            if forced is not None and _allows(allowed, forced):
+                return Draw(allowed=self._budget.only(forced), num_logprobs=params.logprobs)
+
+        tables = self._tables
+        banned: list[int] = []
+        if not must_end:  # the end of a grammar ends the reply, whatever else forbids that
+            if self.num_generated + len(assumed) < params.min_tokens:
+                banned += tables.stop_tokens | self._eos_tokens
+            if self._filter is not None:
+                allowed = self._filter.narrowed(allowed)
+                begin = max(len(self.token_ids) - self._filter.num_recent, self.num_prompt_tokens)
+                banned += self._filter.banned_after(self.token_ids[begin:] + assumed)
+        biases = tables.biases
+        if banned:
+            biases = biases + [(token, -math.inf) for token in banned]
 
         repeated = []
         if params.repetition_penalty != 1:
-            repeated = [*self._seen_tokens, *(set(assumed) - self._seen_tokens)]
+            repeated = [*tables.seen_tokens, *(set(assumed) - tables.seen_tokens)]
 
         penalties = []
         if params.presence_penalty or params.frequency_penalty:
@@ -153,7 +204,7 @@ class Sequence:
 
     def _penalties(self, drafts: list[int]) -> list[tuple[int, float]]:
         """Returns the sum of the presence and frequency penalties for each token of the reply and these drafts."""
-        counts = self._generated_counts
+        counts = self._tables.generated_counts
         if drafts:
             counts = counts + Counter(drafts)
         presence = self.params.presence_penalty
@@ -176,24 +227,52 @@ class Sequence:
 
         if logprobs is not None:
             self.logprobs.append(logprobs)
-        self.token_ids.append(token)
-        if self.key_ids is not self.token_ids:
-            self.key_ids.append(token)
-        self._generated_counts[token] += 1
+        self._append(token)
+        tables = self._tables
+        tables.generated_counts[token] += 1
         if self.params.repetition_penalty != 1:
-            self._seen_tokens.add(token)
+            tables.seen_tokens.add(token)
 
         if token in self._eos_tokens:
             self.finish_reason = "stop"
-        elif token in self._stop_tokens:
+        elif token in tables.stop_tokens and self.num_generated > self.params.min_tokens:  # a forced one may be early
             self.finish_reason = "stop"
             self.stop_reason = token
         elif len(self.token_ids) >= self.max_length:
             self.finish_reason = "length"
-        elif self.constraint is not None:
-            self.constraint.advance(token)
+        else:
+            if self.constraint is not None:
+                self.constraint.advance(token)
+            if self._budget is not None:
+                self._budget.advance(token)
+
+    def _append(self, token: int) -> None:
+        if self.token_ids is self._prompt:
+            self.token_ids = list(self._prompt)
+        self.token_ids.append(token)
+        if self.prompt_embeds is not None:
+            if self._embedded_key_ids is self.prompt_embeds.key_ids:
+                self._embedded_key_ids = list(self._embedded_key_ids)
+            self._embedded_key_ids.append(token)
 
     def restart(self) -> None:
         """Forgets the lease after an interrupted step, which may also have added a token without its key id."""
         self.lease = None
-        self.key_ids += self.token_ids[len(self.key_ids) :]
+        if self.prompt_embeds is not None:
+            self._embedded_key_ids = self.prompt_embeds.key_ids + self.token_ids[self.num_prompt_tokens :]
+
+    def release(self) -> None:
+        """Forgets the tokens and rules of a reply that has ended and been read, unless a batch still needs them."""
+        if self.lease is not None:
+            return
+        self.token_ids = self._prompt
+        if self.prompt_embeds is not None:
+            self._embedded_key_ids = self.prompt_embeds.key_ids
+        self.constraint = None
+        vars(self).pop("_tables", None)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    """Returns whether a `Draw.allowed` has this token."""
+    byte, bit = divmod(token, 8)
+    return not mask or mask[byte] >> bit & 1 == 1

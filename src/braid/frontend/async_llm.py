@@ -12,7 +12,8 @@ from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver, Subscription
 from braid.frontend.frontend import Frontend
-from braid.frontend.prompts import Prompt
+from braid.frontend.logprobs import spell_out
+from braid.frontend.prompts import Prompt, check_priority, truncates
 from braid.frontend.request import Request
 from braid.text import Tokenizer
 from braid.text.messages import Message
@@ -26,10 +27,22 @@ class AsyncLLM:
         self._running: dict[str, Subscription] = {}  # by request id
 
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields what is new after each step. Closing the generator, or cancelling its task, aborts the request."""
-        return self._stream(lambda: self._frontend.reader.request(prompt, sampling_params), request_id)
+        """Yields what is new after each step. Closing the generator, or cancelling its task, aborts the request.
+
+        A request with a lower `priority` goes first.
+        """
+
+        def prepare() -> Request:
+            return self._frontend.reader.request(prompt, sampling_params, priority=check_priority(priority))
+
+        return self._stream(prepare, request_id)
 
     def stream_chat(
         self,
@@ -37,13 +50,15 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         *,
         request_id: str | None = None,
+        priority: int = 0,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams the answer to one conversation, with the template options of `LLM.chat`."""
 
         def prepare() -> Request:
             reader = self._frontend.reader
-            return reader.request(reader.chat_prompt(messages, template_options), sampling_params)
+            prompt = reader.chat_prompt(messages, template_options, may_truncate=truncates(sampling_params))
+            return reader.request(prompt, sampling_params, priority=check_priority(priority))
 
         return self._stream(prepare, request_id)
 
@@ -89,7 +104,10 @@ class AsyncLLM:
             request.id = request_id
             subscription.submit([request])
             async for _, output in subscription:
-                yield output
+                if output.prompt_logprobs is None:
+                    yield spell_out(output)
+                else:
+                    yield await asyncio.to_thread(spell_out, output)
         finally:
             if self._running.get(request_id) is subscription:  # after `abort`, another stream may have taken the id
                 del self._running[request_id]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from braid.config.outputs import Metric, RequestOutput
 from braid.errors import BraidError
+from braid.frontend.logprobs import spell_out
 from braid.frontend.request import Request
 from braid.frontend.tracker import RequestTracker
 
@@ -55,8 +56,10 @@ class BlockingDriver:
         while True:
             with self.between_steps() as tracker:
                 if request.finished or (not until_finished and request.has_news):
-                    return request.report()
+                    result = request.report()
+                    break
                 tracker.step()
+        return spell_out(result)  # while other callers step
 
     @contextmanager
     def between_steps(self) -> Iterator[RequestTracker]:

@@ -10,8 +10,11 @@ from braid.errors import BraidError, ContextLengthError
 _NUMBER_KINDS = "fiu"  # NumPy's kinds of floats and integers
 
 
-def read_embeds(given: Any, *, hidden_size: int, max_model_len: int) -> PromptEmbeds:
-    """Takes a NumPy array, a PyTorch tensor or nested lists, as [tokens, hidden size] or with a batch axis of 1."""
+def read_embeds(given: Any, *, hidden_size: int, max_model_len: int, num_kept: int | None) -> tuple[PromptEmbeds, int]:
+    """Takes a NumPy array, a PyTorch tensor or nested lists, as [tokens, hidden size] or with a batch axis of 1.
+
+    Returns the last `num_kept` rows, or all of them, and the number of rows that were given.
+    """
     expected = f"prompt_embeds must be an array of numbers with the shape [tokens, {hidden_size}]"
     if hasattr(given, "detach") and given.is_floating_point():  # NumPy reads neither a GPU's memory nor bfloat16
         given = given.detach().cpu().float()
@@ -25,6 +28,9 @@ def read_embeds(given: Any, *, hidden_size: int, max_model_len: int) -> PromptEm
         rows = rows[0]
     if rows.ndim != 2 or rows.shape[1] != hidden_size:
         raise BraidError(f"{expected}, not {list(rows.shape)}")
+    num_given = len(rows)
+    if num_kept is not None:
+        rows = rows[-num_kept:]
     if len(rows) >= max_model_len:
         raise ContextLengthError(str(len(rows)), max_model_len)
 
@@ -32,5 +38,6 @@ def read_embeds(given: Any, *, hidden_size: int, max_model_len: int) -> PromptEm
         embeds = PromptEmbeds(rows)
     is_finite = np.isfinite(embeds.rows).all(axis=1)
     if not is_finite.all():
-        raise BraidError(f"row {np.argmin(is_finite)} of prompt_embeds has a number that is not a finite float32")
-    return embeds
+        row = num_given - len(rows) + np.argmin(is_finite)
+        raise BraidError(f"row {row} of prompt_embeds has a number that is not a finite float32")
+    return embeds, num_given

@@ -10,7 +10,7 @@ from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.blocking import BlockingDriver
 from braid.frontend.frontend import Frontend
-from braid.frontend.prompts import Prompt
+from braid.frontend.prompts import Prompt, check_priority, truncates
 from braid.frontend.request import Request
 from braid.text import Tokenizer
 from braid.text.messages import Message
@@ -31,11 +31,21 @@ class LLM:
         sampling_params: SamplingParams | abc.Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        priority: abc.Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Completes the prompts together, and returns their results in order. All are checked before any runs."""
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-            return self._generate([prompts], sampling_params, use_tqdm)
-        return self._generate(list(prompts), sampling_params, use_tqdm)
+        """Completes the prompts together, and returns their results in order. All are checked before any runs.
+
+        `priority` has a number for each prompt, and a lower one goes first.
+        """
+        is_single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        all_prompts: list[Any] = [prompts] if is_single else list(prompts)
+        all_params = _params_for_each(sampling_params, len(all_prompts))
+        priorities = _priority_for_each(priority, len(all_prompts))
+        requests = [
+            self._frontend.reader.request(prompt, params, priority=own_priority)
+            for prompt, params, own_priority in zip(all_prompts, all_params, priorities, strict=True)
+        ]
+        return self._frontend.driver.generate(requests, show_progress=use_tqdm)
 
     def chat(
         self,
@@ -48,13 +58,16 @@ class LLM:
         """Answers one conversation, or each of several.
 
         The template options are `tools`, `chat_template`, `chat_template_kwargs`, `add_generation_prompt`,
-        `continue_final_message` and `cache_salt`.
+        `continue_final_message`, `reasoning_effort`, `keep_reasoning`, `documents` and `cache_salt`.
         """
-        reader = self._frontend.reader
         are_several = isinstance(messages, abc.Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations = messages if are_several else [messages]
-        prompts = [reader.chat_prompt(conversation, template_options) for conversation in conversations]
-        return self._generate(prompts, sampling_params, use_tqdm)
+        all_params = _params_for_each(sampling_params, len(conversations))
+        requests = [
+            self._chat_request(conversation, params, template_options)
+            for conversation, params in zip(conversations, all_params, strict=True)
+        ]
+        return self._frontend.driver.generate(requests, show_progress=use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -66,9 +79,7 @@ class LLM:
         self, messages: abc.Sequence[Message], sampling_params: SamplingParams | None = None, **template_options: Any
     ) -> Generator[RequestOutput, None, None]:
         """Streams the answer to one conversation, with the template options of `chat`."""
-        reader = self._frontend.reader
-        prompt = reader.chat_prompt(messages, template_options)
-        return self._stream(reader.request(prompt, sampling_params))
+        return self._stream(self._chat_request(messages, sampling_params, template_options))
 
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.reader.text.tokenizer
@@ -98,12 +109,27 @@ class LLM:
         """Streams a request from a generator that holds `self`, so that the ranks last as long as the stream."""
         yield from self._frontend.driver.stream(request)
 
-    def _generate(
-        self, prompts: list[Any], params: SamplingParams | abc.Sequence[SamplingParams] | None, use_tqdm: bool
-    ) -> list[RequestOutput]:
-        all_params = params if isinstance(params, abc.Sequence) else [params] * len(prompts)
-        if len(all_params) != len(prompts):
-            raise BraidError(f"there are {len(prompts)} prompts but {len(all_params)} sampling_params")
+    def _chat_request(self, messages: Any, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
         reader = self._frontend.reader
-        requests = [reader.request(prompt, own_params) for prompt, own_params in zip(prompts, all_params, strict=True)]
-        return self._frontend.driver.generate(requests, show_progress=use_tqdm)
+        return reader.request(reader.chat_prompt(messages, options, may_truncate=truncates(params)), params)
+
+
+def _params_for_each(
+    params: SamplingParams | abc.Sequence[SamplingParams] | None, num_prompts: int
+) -> abc.Sequence[SamplingParams | None]:
+    if not isinstance(params, abc.Sequence):
+        return [params] * num_prompts
+    if len(params) != num_prompts:
+        raise BraidError(f"there are {num_prompts} prompts but {len(params)} sampling_params")
+    return params
+
+
+def _priority_for_each(priority: abc.Sequence[int] | None, num_prompts: int) -> list[int]:
+    if priority is None:
+        return [0] * num_prompts
+    if not isinstance(priority, Iterable):
+        raise BraidError(f"priority must be a list with a number for each prompt, not {type(priority).__name__}")
+    priorities = [check_priority(value) for value in priority]
+    if len(priorities) != num_prompts:
+        raise BraidError(f"there are {num_prompts} prompts but {len(priorities)} numbers in priority")
+    return priorities

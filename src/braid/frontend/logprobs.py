@@ -1,4 +1,8 @@
-"""Gives logprobs the form that callers see: a mapping from token id to `Logprob`."""
+"""Gives logprobs the form that callers see: a mapping from token id to `Logprob`.
+
+Spelling the entries of a long prompt takes seconds, which must not be the engine's. So `describe` only wraps the
+numbers, and the entries are made by whoever reads them, or by `spell_out`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -7,10 +11,14 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from braid.config.outputs import Logprob
+from braid.config.outputs import Logprob, RequestOutput
 from braid.core.draw import Logprobs
 
 Spell = Callable[[int], str | None]  # gives a token's text, or None without a tokenizer
+
+
+def no_spelling(token: int) -> None:
+    """Is the `Spell` of a reply without text."""
 
 
 class _WholeVocabulary(Mapping[int, Logprob]):
@@ -44,13 +52,50 @@ class _WholeVocabulary(Mapping[int, Logprob]):
         return len(self._values)
 
 
+class _BestTokens(Mapping[int, Logprob]):
+    """The logprobs of a position's own token and of the most likely ones. It makes its entries when one is read."""
+
+    def __init__(self, token: int, logprobs: Logprobs, spell: Spell) -> None:
+        self._token = token
+        self._logprobs = logprobs
+        self._spell = spell
+
+    @cached_property
+    def entries(self) -> dict[int, Logprob]:
+        logprobs = self._logprobs
+        entries = {self._token: Logprob(logprobs.logprob, logprobs.rank, self._spell(self._token))}
+        best_first = zip(logprobs.top_tokens.tolist(), logprobs.top_logprobs.tolist(), strict=True)
+        for rank, (token, logprob) in enumerate(best_first, start=1):
+            entries[token] = Logprob(logprob, rank, self._spell(token))
+        return entries
+
+    def __getitem__(self, token: int) -> Logprob:
+        return self.entries[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
 def describe(token: int, logprobs: Logprobs, spell: Spell) -> Mapping[int, Logprob]:
     """Returns the entries of one position: first its own token, and then the others by rank."""
     is_whole_vocabulary = len(logprobs.top_tokens) < len(logprobs.top_logprobs)
     if is_whole_vocabulary:
         return _WholeVocabulary(token, logprobs.top_logprobs, spell)
-    entries = {token: Logprob(logprobs.logprob, logprobs.rank, spell(token))}
-    best_first = zip(logprobs.top_tokens.tolist(), logprobs.top_logprobs.tolist(), strict=True)
-    for rank, (top_token, logprob) in enumerate(best_first, start=1):
-        entries[top_token] = Logprob(logprob, rank, spell(top_token))
-    return entries
+    return _BestTokens(token, logprobs, spell)
+
+
+def spell_out(result: RequestOutput) -> RequestOutput:
+    """Replaces a result's mappings with plain dicts, except those of a whole vocabulary, and returns the result."""
+    if result.prompt_logprobs is not None:
+        result.prompt_logprobs = [None if entries is None else _plain(entries) for entries in result.prompt_logprobs]
+    for output in result.outputs:
+        if output.logprobs is not None:
+            output.logprobs = [_plain(entries) for entries in output.logprobs]
+    return result
+
+
+def _plain(entries: Mapping[int, Logprob]) -> Mapping[int, Logprob]:
+    return entries.entries if isinstance(entries, _BestTokens) else entries

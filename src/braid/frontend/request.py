@@ -5,34 +5,26 @@ on an abort, or on an error. A stop string can be seen only here, in the text. `
 `Choice.finish_reason` is the only one that callers see.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 from braid.config.outputs import CompletionOutput, Logprob, RequestOutput
 from braid.engine import Sequence
 from braid.errors import BraidError
 from braid.frontend.logprobs import Spell, describe
 from braid.text import Detokenizer
-from braid.text.codec import Codec
 
 
 class Choice:
     """Follows one sequence. Tokens are *read* into text after each step, and *reported* when the caller asks."""
 
-    def __init__(self, index: int, sequence: Sequence, codec: Codec | None, skipped: Set[int]) -> None:
+    def __init__(self, index: int, sequence: Sequence, detokenizer: Detokenizer | None) -> None:
         self.index = index
         self.sequence = sequence
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None  # the stop token or stop string, if the caller gave it
-        self._detokenizer: Detokenizer | None = None
-        if codec is not None:
-            self._detokenizer = Detokenizer(
-                codec,
-                sequence.token_ids,
-                skipped=skipped,
-                stops=sequence.params.stop or (),
-                include_stop=sequence.params.include_stop_str_in_output,
-            )
-        self._num_read = 0  # of the generated tokens
+        self.failure = ""  # why no token could be chosen, with the finish reason "error"
+        self._detokenizer = detokenizer
+        self._token_ids: list[int] = []  # those that have been read, kept here since the sequence is released
         self._num_reported = 0
         self._has_reported_end = False
         self._unreported_text: list[str] = []
@@ -41,9 +33,13 @@ class Choice:
     @property
     def has_news(self) -> bool:
         """Whether a token or the end has been read but not reported."""
-        if self._num_reported < self._num_read:
+        if self._num_reported < len(self._token_ids):
             return True
         return self.finish_reason is not None and not self._has_reported_end
+
+    @property
+    def _may_stop(self) -> bool:
+        return len(self._token_ids) > self.sequence.params.min_tokens
 
     def read(self) -> None:
         """Reads the sequence's new tokens, and decides whether the choice has ended, and why.
@@ -60,20 +56,19 @@ class Choice:
     def report(self, spell: Spell) -> CompletionOutput:
         """Returns what has been read since the last report."""
         sequence = self.sequence
-        start = self._num_reported
-        end = self._num_read
-        token_ids = sequence.token_ids[sequence.num_prompt_tokens + start : sequence.num_prompt_tokens + end]
+        token_ids = self._token_ids[self._num_reported :]
         text = "".join(self._unreported_text)
         self._unreported_text = []
-        self._num_reported = end
+        self._num_reported = len(self._token_ids)
         self._has_reported_end = self.finish_reason is not None
 
         entries = None
         if sequence.params.logprobs is not None:
             entries = []
-            for token, logprobs in zip(token_ids, sequence.logprobs[start:end], strict=True):
+            for token, logprobs in zip(token_ids, sequence.logprobs[: len(token_ids)], strict=True):
                 entries.append(describe(token, logprobs, spell))
                 self._cumulative_logprob += logprobs.logprob
+            del sequence.logprobs[: len(token_ids)]
         return CompletionOutput(
             index=self.index,
             text=text,
@@ -88,24 +83,30 @@ class Choice:
         """Turns new tokens into text. If one completes a stop string, reads no further and returns that string."""
         sequence = self.sequence
         detokenizer = self._detokenizer
+        new_tokens = sequence.token_ids[sequence.num_prompt_tokens + len(self._token_ids) :]
         if detokenizer is None:
-            self._num_read = sequence.num_generated
+            self._token_ids += new_tokens
             return None
-        params = sequence.params
-        num_generated = sequence.num_generated
-        while self._num_read < num_generated and not detokenizer.stopped_by:
-            token = sequence.token_ids[sequence.num_prompt_tokens + self._num_read]
-            self._num_read += 1
-            is_stop_token = sequence.finish_reason == "stop" and self._num_read == num_generated
-            if not is_stop_token or params.include_stop_str_in_output:
-                self._unreported_text.append(detokenizer.push(token, may_stop=self._num_read > params.min_tokens))
+        for token in new_tokens:
+            if detokenizer.stopped_by:
+                break
+            self._token_ids.append(token)
+            is_stop_token = sequence.finish_reason == "stop" and len(self._token_ids) == sequence.num_generated
+            if not is_stop_token or sequence.params.include_stop_str_in_output:
+                self._unreported_text.append(detokenizer.push(token, may_stop=self._may_stop))
         return detokenizer.stopped_by
 
     def _end(self, finish_reason: str, stop_reason: int | str | None) -> None:
         if self.finish_reason is not None:  # after an interrupted step, a choice may be read again
             return
+        if finish_reason == "error":
+            self.failure = _cause_of_error(self.sequence)
         if self._detokenizer is not None:
-            self._unreported_text.append(self._detokenizer.flush())
+            may_stop = self._may_stop and finish_reason in ("stop", "length")
+            self._unreported_text.append(self._detokenizer.flush(may_stop))
+            if self._detokenizer.stopped_by:
+                finish_reason = "stop"
+                stop_reason = self._detokenizer.stopped_by
         self._stop_reason = stop_reason
         self.finish_reason = finish_reason
 
@@ -114,15 +115,18 @@ class Request:
     """One prompt and its `n` choices."""
 
     def __init__(
-        self, id: str, prompt: str | None, sequences: list[Sequence], *, codec: Codec | None, skipped: Set[int]
+        self, id: str, prompt: str | None, sequences: list[Sequence], *, detokenizer: Detokenizer | None, spell: Spell
     ) -> None:
-        """Without a `codec` the results have no text. With one, the text leaves out the `skipped` tokens."""
+        """Each choice gets a copy of the `detokenizer`. Without one, the results have no text."""
         self.id = id
         self.prompt_token_ids = list(sequences[0].token_ids)
-        self.choices = [Choice(index, sequence, codec, skipped) for index, sequence in enumerate(sequences)]
+        self.choices = [
+            Choice(index, sequence, detokenizer.copy() if detokenizer else None)
+            for index, sequence in enumerate(sequences)
+        ]
         self._prompt = prompt
         self._first_sequence = sequences[0]  # the one that scores the prompt
-        self._spell: Spell = _no_spelling if codec is None else codec.decode_token
+        self._spell = spell
         self._has_reported = False
 
     @property
@@ -145,7 +149,7 @@ class Request:
         """Returns what is new since the last report. Raises `BraidError` if any choice has failed."""
         for choice in self.choices:
             if choice.finish_reason == "error":
-                raise BraidError(f"no token could be chosen: {_cause_of_error(choice.sequence)}")
+                raise BraidError(f"no token could be chosen: {choice.failure}")
         prompt_logprobs = None if self._has_reported else self._prompt_logprobs()
         self._has_reported = True
         return RequestOutput(
@@ -167,11 +171,9 @@ class Request:
         return [None, *(describe(token, logprobs, self._spell) for token, logprobs in scored)]
 
 
-def _no_spelling(token: int) -> None:
-    return None
-
-
 def _cause_of_error(sequence: Sequence) -> str:
     if sequence.constraint and (cause := sequence.constraint.error()):
         return cause
+    if sequence.params.allowed_token_ids or sequence.params.bad_words:
+        return "allowed_token_ids or bad_words rule out all that may come next, or the logits are not finite"
     return "the logits are not finite (damaged weights?), or all are ruled out"

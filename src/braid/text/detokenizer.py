@@ -1,8 +1,12 @@
 """Turns tokens into text as they arrive, and watches for stop strings."""
 
+import copy
 from collections.abc import Sequence, Set
+from typing import Self
 
 from braid.text.codec import Codec
+from braid.text.dialect import Start
+from braid.text.stops import StopFinder
 
 _INCOMPLETE = "\ufffd"  # what a decoder writes for the bytes of an unfinished character
 _CONTEXT_TOKENS = 4
@@ -12,35 +16,61 @@ class Detokenizer:
     """Decodes one reply. It withholds only an unfinished character, and text that could begin a stop string."""
 
     def __init__(
-        self, codec: Codec, prompt: list[int], *, skipped: Set[int], stops: Sequence[str], include_stop: bool
+        self,
+        codec: Codec,
+        prompt: list[int],
+        *,
+        skipped: Set[int],
+        stops: Sequence[str],
+        include_stop: bool,
+        start: Start = "answer",
     ) -> None:
+        """With the `start` "answer", a stop string holds in all of the text, and otherwise after the reasoning."""
         self._decode = codec.decode
         self._skipped = skipped  # tokens that the text leaves out
-        self._stops = stops
-        self._include_stop = include_stop
+        self._stops: StopFinder | None = None
+        if stops:
+            self._stops = StopFinder(stops, codec.control_tokens, start=start, include_stop=include_stop)
         # New tokens are decoded after some old ones, since a decoder may strip a space from the start of its text.
         self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in skipped]
         if _INCOMPLETE in self._decode(self._context):
             self._context = []
         self._pending: list[int] = []  # the tokens after the context, whose text is not complete yet
         self._num_pending_given = 0  # characters of the pending tokens that have been passed on
-        self._withheld = ""  # decoded text that could begin a stop string
-        self.stopped_by: str | None = None  # the stop string that ended the text
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The stop string that ended the text."""
+        return None if self._stops is None else self._stops.stopped_by
+
+    def copy(self) -> Self:
+        """Returns a detokenizer in the same state, which advances independently."""
+        twin = copy.copy(self)
+        twin._pending = list(self._pending)
+        if self._stops is not None:
+            twin._stops = self._stops.copy()
+        return twin
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Takes the next token, and returns the text that it releases."""
+        stops = self._stops
         if token not in self._skipped:
             self._pending.append(token)
+        elif stops is not None and token in stops.watched:
+            return stops.push(stops.watched[token], may_stop=may_stop, is_hidden=True)
         new_text = self._decode_pending(is_final=False)
-        if not self._stops:
+        if stops is None:
             return new_text
-        return self._release(new_text, may_stop)
+        return stops.push(new_text, may_stop=may_stop)
 
-    def flush(self) -> str:
-        """Returns the text that is still withheld. Call it once, when the sequence has ended."""
+    def flush(self, may_stop: bool = True) -> str:
+        """Returns the text that is still withheld, which may have a stop string. Call it once, at the reply's end."""
         if self.stopped_by:
             return ""
-        return self._withheld + self._decode_pending(is_final=True)
+        new_text = self._decode_pending(is_final=True)
+        if self._stops is None:
+            return new_text
+        return self._stops.push(new_text, may_stop=may_stop, is_final=True)
 
     def _decode_pending(self, is_final: bool) -> str:
         """Returns the characters that have been completed since the last call."""
@@ -55,31 +85,3 @@ class Detokenizer:
         else:
             self._num_pending_given = len(complete)
         return new_text
-
-    def _release(self, new_text: str, may_stop: bool) -> str:
-        """Returns the text up to a stop string, or up to where one could begin."""
-        text = self._withheld + new_text
-        if may_stop and (found := self._first_stop(text)):
-            end, start, self.stopped_by = found
-            return text[:end] if self._include_stop else text[:start]
-        num_safe = self._num_safe_characters(text)
-        self._withheld = text[num_safe:]
-        return text[:num_safe]
-
-    def _first_stop(self, text: str) -> tuple[int, int, str] | None:
-        """Returns the end, start and spelling of the first stop string to be completed beyond the withheld text."""
-        found = []
-        for stop in self._stops:
-            earliest_start = max(len(self._withheld) - len(stop) + 1, 0)
-            start = text.find(stop, earliest_start)
-            if start >= 0:
-                found.append((start + len(stop), start, stop))
-        return min(found, default=None)
-
-    def _num_safe_characters(self, text: str) -> int:
-        """Returns the length of the text without its longest ending that begins a stop string."""
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self._stops):
-                return start
-        return len(text)
