@@ -34,7 +34,6 @@ Prompt = str | Mapping[str, Any]
 _CONTENT_KEYS = {"prompt", "prompt_token_ids", "prompt_embeds"}  # a prompt's dict has at least one of these
 _OPTIONAL_KEYS = {"cache_salt"}
 
-_TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")  # configs often list only one
 _PUBLISHED_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _WHOLE_VOCABULARY = -1  # as a number of logprobs
 _START_TOKENS = 16  # the end of a plain prompt that shows whether its reply starts inside reasoning
@@ -93,7 +92,7 @@ class PromptReader:
     def text(self) -> ModelText:
         """The model's tokenizer and templates. Raises `BraidError` if it has none."""
         if self._text is None:
-            raise BraidError("this model has no tokenizer.json; pass tokenizer=, or give prompt_token_ids")
+            raise BraidError("this model has no tokenizer; pass tokenizer=, or give prompt_token_ids")
         return self._text
 
     def default_params(self) -> SamplingParams:
@@ -419,5 +418,5 @@ def _eos_tokens(text: ModelText | None, generation: Config, vocab_size: int) -> 
     candidates = list(listed) if isinstance(listed, list) else [listed]
     if text is not None:
         candidates.append(text.tokenizer.eos_token_id)
-        candidates += [text.codec.control_tokens.get(spelling) for spelling in _TURN_ENDS]
+        candidates += text.turn_ends
     return frozenset(token for token in candidates if isinstance(token, int) and 0 <= token < vocab_size)
