@@ -1,5 +1,6 @@
 """Finds a tokenizer and its chat templates in a folder or a GGUF file."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +14,14 @@ from braid.checkpoint.gguf.reader import read_metadata
 from braid.errors import BraidError
 from braid.text.chat import ChatRenderer
 from braid.text.codec import Codec
+from braid.text.folder_vocabulary import has_vocabulary, read_tokenizer
 from braid.text.gguf_vocabulary import build_tokenizer
 from braid.text.tokenizer import Tokenizer
 from braid.text.turn_ends import find_turn_ends
 
-_GGUF_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+logger = logging.getLogger("braid")
+
+_GGUF_TEMPLATE_KEY = "tokenizer.chat_template"  # of the default. The others' keys add a dot and their names.
 
 
 class ModelText:
@@ -39,18 +43,20 @@ def load_text(path: Path, metadata: Config | None = None, chat_template: str | N
     `metadata` saves reading a GGUF header again. `chat_template`, a template or its path, replaces the checkpoint's.
     """
     if path.is_dir():
-        if not os.path.lexists(path / "tokenizer.json"):
+        if not has_vocabulary(path):
             return None
         settings = _read_settings(path)
-        inner = _read_tokenizer(path / "tokenizer.json")
         named_tokens = _named_tokens(settings)
-        templates = _folder_templates(path, settings)
+        inner = read_tokenizer(path, settings, named_tokens)
+        if inner is None:
+            return None
+        templates = _folder_templates(path, settings) | _additional_templates(path)
     else:
         metadata = metadata or read_metadata(path)
         if metadata.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
             return None
         inner, named_tokens = build_tokenizer(metadata)
-        templates = {name: metadata.text(key) for name, key in _GGUF_TEMPLATE_KEYS.items() if key in metadata}
+        templates = _gguf_templates(metadata)
     if chat_template is not None:
         is_path = "{" not in chat_template or os.path.isfile(chat_template)
         templates = {"default": read_text(Path(chat_template)) if is_path else chat_template}
@@ -61,14 +67,6 @@ def _read_settings(folder: Path) -> Config:
     settings = read_config(folder / "tokenizer_config.json", optional=True)
     special_tokens = read_config(folder / "special_tokens_map.json", optional=True)
     return settings.with_defaults(**special_tokens.values)
-
-
-def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    text = read_text(path)
-    try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise BraidError(f"{path} is not a tokenizer: {error}") from None
 
 
 def _named_tokens(settings: Config) -> dict[str, str]:
@@ -93,3 +91,24 @@ def _folder_templates(folder: Path, settings: Config) -> dict[str, str]:
         entries = (Config(entry, settings.source) for entry in settings.items("chat_template", dict))
         return {entry.text("name"): entry.text("template") for entry in entries}
     return {"default": settings.text("chat_template")}
+
+
+def _additional_templates(folder: Path) -> dict[str, str]:
+    """Returns the templates that a folder has in files of their own names, such as tool_use.jinja."""
+    templates = {}
+    for path in sorted((folder / "additional_chat_templates").glob("*.jinja")):
+        try:
+            templates[path.stem] = read_text(path)
+        except BraidError as error:
+            logger.warning("%s; going on without that chat template", error)
+    return templates
+
+
+def _gguf_templates(metadata: Config) -> dict[str, str]:
+    templates = {}
+    for key in metadata.values:
+        if key == _GGUF_TEMPLATE_KEY:
+            templates["default"] = metadata.text(key)
+        elif key.startswith(f"{_GGUF_TEMPLATE_KEY}."):
+            templates[key.removeprefix(f"{_GGUF_TEMPLATE_KEY}.")] = metadata.text(key)
+    return templates

@@ -1,0 +1,151 @@
+"""Builds a tokenizer from a folder's files, with the corrections that transformers makes to them."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, models, processors
+
+from braid.checkpoint import Config
+from braid.checkpoint.config import read_config
+from braid.checkpoint.files import read_text
+from braid.errors import BraidError
+from braid.text.splitting import SPLITTINGS, use_splitting
+
+logger = logging.getLogger("braid")
+
+# vocab.json and merges.txt do not say how text is split. The class in tokenizer_config.json does, or the model's type.
+_SPLITTING_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_CLASS_OF_TYPE_PREFIX = {"qwen3_5": "Qwen3_5Tokenizer", "qwen": "Qwen2Tokenizer"}  # the first that fits
+
+# A class that published files name wrongly, by the class of their model's type. Saving through it changes the split.
+_MISTAKEN_CLASSES = {"Qwen3_5Tokenizer": "Qwen2Tokenizer"}
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def has_vocabulary(folder: Path) -> bool:
+    """Returns whether a folder has tokenizer.json, or the pair of files that may stand for it."""
+    has_pair = os.path.lexists(folder / "vocab.json") and os.path.lexists(folder / "merges.txt")
+    return has_pair or os.path.lexists(folder / "tokenizer.json")
+
+
+def read_tokenizer(folder: Path, settings: Config, named_tokens: Mapping[str, str]) -> Tokenizer | None:
+    """Returns the tokenizer of a folder that `has_vocabulary`, or None if nothing says how to use that vocabulary."""
+    class_of_type = _class_of_type(folder)
+    named_class = settings.text("tokenizer_class", "").removesuffix("Fast")
+    if os.path.lexists(folder / "tokenizer.json"):
+        tokenizer = _read_whole(folder / "tokenizer.json")
+        if class_of_type in _MISTAKEN_CLASSES and _is_of_class(
+            tokenizer, named_class, _MISTAKEN_CLASSES[class_of_type]
+        ):
+            use_splitting(tokenizer, SPLITTINGS[_SPLITTING_OF_CLASS[class_of_type]])
+        _add_listed_tokens(tokenizer, folder, settings, named_tokens)
+        return tokenizer
+
+    is_believed = named_class in _SPLITTING_OF_CLASS and class_of_type not in _MISTAKEN_CLASSES
+    splitting_name = _SPLITTING_OF_CLASS.get(named_class if is_believed else class_of_type)
+    if splitting_name is None:
+        logger.warning("%s: vocab.json is unused, since the tokenizer_class %r is unknown", folder, named_class)
+        return None
+    tokenizer = _read_pair(folder)
+    use_splitting(tokenizer, SPLITTINGS[splitting_name])
+    _add_listed_tokens(tokenizer, folder, settings, named_tokens)
+    bos = tokenizer.token_to_id(named_tokens.get("bos_token", ""))
+    if bos is not None and settings.flag("add_bos_token", default=False):
+        tokenizer.post_processor = processors.TemplateProcessing(["bos", "$A"], special_tokens=[("bos", bos)])
+    return tokenizer
+
+
+def _class_of_type(folder: Path) -> str:
+    """Returns the tokenizer class that goes with the type of the folder's model, or "" if it has no special one."""
+    model_type = read_config(folder / "config.json", optional=True).text("model_type", "")
+    return next((name for prefix, name in _CLASS_OF_TYPE_PREFIX.items() if model_type.startswith(prefix)), "")
+
+
+def _is_of_class(tokenizer: Tokenizer, named_class: str, wanted: str) -> bool:
+    """Returns whether a tokenizer is said to be of a class, or splits text as that class does."""
+    if named_class == wanted:
+        return True
+    theirs = Tokenizer(models.BPE())
+    use_splitting(theirs, SPLITTINGS[_SPLITTING_OF_CLASS[wanted]])
+    return _patterns(tokenizer) == _patterns(theirs)
+
+
+def _patterns(tokenizer: Tokenizer) -> list[Any]:
+    """Returns the patterns with which a tokenizer splits text."""
+    empty = Tokenizer(models.BPE())  # quick to describe
+    empty.pre_tokenizer = tokenizer.pre_tokenizer
+    steps = (json.loads(empty.to_str())["pre_tokenizer"] or {}).get("pretokenizers", [])
+    return [step["pattern"] for step in steps if "pattern" in step]
+
+
+def _read_whole(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise BraidError(f"{path} is not a tokenizer: {error}") from None
+
+
+def _read_pair(folder: Path) -> Tokenizer:
+    try:
+        return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    except Exception as error:  # the library raises nothing more specific
+        raise BraidError(f"{folder}: vocab.json and merges.txt are not a tokenizer: {error}") from None
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, settings: Config, named_tokens: Mapping[str, str]) -> None:
+    """Adds the tokens that only the settings list, and makes control tokens of the words that they call special."""
+    special = {*named_tokens.values(), *_further_special_tokens(settings)}
+    try:
+        listed = _listed_tokens(folder, settings, special)
+    except BraidError as error:
+        logger.warning("%s; going on without the tokens that it lists", error)
+        listed = {}
+    present = tokenizer.get_added_tokens_decoder()
+    tokenizer.add_tokens([token for id, token in sorted(listed.items()) if present.get(id) != token])
+    misplaced = [token.content for id, token in listed.items() if tokenizer.token_to_id(token.content) != id]
+    if misplaced:
+        logger.warning(
+            "%s: %d added tokens, such as %r, are not at their listed ids", folder, len(misplaced), misplaced[0]
+        )
+
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    # A single character that is named as padding must stay in a reply's text.
+    words = [word for word in special - added if len(word) > 1 and tokenizer.token_to_id(word) is not None]
+    tokenizer.add_special_tokens([AddedToken(word, special=True, normalized=False) for word in words])
+
+
+def _further_special_tokens(settings: Config) -> list[str]:
+    """Returns the special tokens that have no name, or one that is the model's own."""
+    spellings = []
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = settings.values.get(key)
+        entries = list(listed.values()) if isinstance(listed, Mapping) else listed
+        if isinstance(entries, list):
+            spellings += [entry.get("content") if isinstance(entry, Mapping) else entry for entry in entries]
+    return [spelling for spelling in spellings if isinstance(spelling, str)]
+
+
+def _listed_tokens(folder: Path, settings: Config, special: set[str]) -> dict[int, AddedToken]:
+    """Returns by id the tokens of added_tokens_decoder, or of added_tokens.json where nothing newer lists any."""
+    listed = {}
+    if "added_tokens_decoder" in settings:
+        entries = settings.section("added_tokens_decoder")
+        for key in entries.values:
+            if not key.isdecimal():
+                raise BraidError(f"{entries.source} has the key {key!r}, which is no token id")
+            entry = entries.section(key)
+            flags = {name: entry.flag(name, default=False) for name in _TOKEN_FLAGS if name in entry}
+            if entry.text("content") in special:
+                flags["special"] = True
+            listed[int(key)] = AddedToken(entry.text("content"), **flags)
+    elif not os.path.lexists(folder / "tokenizer.json"):
+        entries = read_config(folder / "added_tokens.json", optional=True)
+        for spelling in entries.values:
+            listed[entries.integer(spelling, low=0)] = AddedToken(spelling, special=spelling in special)
+    return listed
