@@ -116,5 +116,33 @@ def test_whether_text_is_normalized(pre, expected):
 
 
 def test_an_unknown_pre_tokenizer_is_refused_with_the_known_ones():
-    with pytest.raises(BraidError, match=r"tokenizer\.ggml\.pre.*tekken"):
+    with pytest.raises(BraidError, match=r"tokenizer\.ggml\.pre.*tokenizer=.*tekken"):
         tokenizer_for("other")
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("default", ["It", "'", "s", " ", "123", "45", " ", "+=", " x你好", "\n"]),
+        ("command-r", ["It", "'s", " ", "1", "2", "3", "4", "5", " +=", " x你好", "\n"]),
+        ("falcon3", ["It", "'s", " ", "123", "45", " +=", " x你好", "\n"]),
+        ("deepseek-coder", ["It", "'", "s", " ", "1", "2", "3", "4", "5", " +=", " x", "你好", "\n"]),
+        ("deepseek-llm", ["It", "'", "s", " ", "12345", " +=", " x", "你好", "\n"]),
+        ("gpt-4o", ["It's", " ", "123", "45", " +=", " x你好", "\n"]),
+    ],
+)
+def test_each_splitting_cuts_in_its_own_way(pre, expected):
+    assert words_of(pre, "It's 12345 += x你好\n") == expected
+
+
+def test_a_file_that_names_no_splitting_gets_the_default_and_a_warning(caplog):
+    assert words_of(None, "12345") == ["123", "45"]
+    assert "tokenizer=" in caplog.text
+
+
+def test_sentencepiece_never_merges_text_into_a_control_token():
+    tokens = ["<s>", "<", "s", ">", "<s"]
+    settings = {"tokens": tokens, "token_type": [CONTROL] + [NORMAL] * 4, "scores": [0.0] * 5}
+    tokenizer = tokenizer_for(None, model="llama", add_space_prefix=False, **settings)
+    tokenizer.encode_special_tokens = True
+    assert tokenizer.encode("<s>", add_special_tokens=False).tokens == ["<s", ">"]

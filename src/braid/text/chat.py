@@ -166,7 +166,8 @@ class _Run(NamedTuple):
     def to_continue(self, messages: History) -> tuple[str, Start]:
         """Returns the prompt that ends inside the final message, and where the reply then starts."""
         final = messages[-1]
-        if final["role"] == "assistant" and final.get("reasoning_content") and not final["content"]:
+        has_answer = bool(final["content"]) or "tool_calls" in final
+        if final["role"] == "assistant" and final.get("reasoning_content") and not has_answer:
             text = self._up_to_end_of(messages, "reasoning_content") or self._with_open_reasoning(messages)
             return text, "thinking"
         text = self._up_to_end_of(messages, "content")
@@ -178,7 +179,8 @@ class _Run(NamedTuple):
         """Yields other values for the variables that a template may have failed on."""
         tools = self.variables["tools"]
         forms_of_tools = [tools]
-        if tools and (completed := history.completed_tools(tools)) != tools:
+        completed = history.completed_tools(tools)
+        if completed != tools:
             forms_of_tools.append(completed)
             yield {"messages": messages, "tools": completed}
         for repaired in history.repairs(messages, self.dialect):

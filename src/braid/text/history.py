@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from braid.errors import BraidError
 from braid.text.abilities import Abilities
 from braid.text.dialect import Dialect, Tools
 
@@ -36,6 +37,10 @@ def adapt(
     if documents and not abilities.takes_documents:
         listed = "\n".join(json.dumps(document, ensure_ascii=False) for document in documents)
         messages = _with_system_text(messages, f"You can draw on these documents:\n{listed}")
+    if not abilities.takes_orphans:
+        messages = _without_orphans(messages)
+    if tools and abilities.mistakes_opening:
+        messages = _with_opening_question(messages)
     if not dialect.writes_calls:
         messages = [_with_calls_as_text(message, dialect) for message in messages]
     if not dialect.takes_late_system:
@@ -70,11 +75,14 @@ def repairs(messages: History, dialect: Dialect) -> Iterator[History]:
             yield messages
 
 
-def completed_tools(tools: Tools) -> Tools:
-    """Returns the tools with the optional keys that some templates cannot do without."""
+def completed_tools(tools: Tools | None) -> Tools:
+    """Returns the tools as a list, with the optional keys that some templates cannot do without."""
     completed = []
-    for tool in tools:
-        function = dict(tool.get("function", tool))
+    for tool in tools or ():
+        function = tool.get("function", tool)
+        if not isinstance(function, Mapping) or not isinstance(function.get("parameters") or {}, Mapping):
+            raise BraidError("a tool's function, and its parameters, must be objects")
+        function = dict(function)
         function["description"] = function.get("description") or ""
         function["parameters"] = {"type": "object", "properties": {}} | dict(function.get("parameters") or {})
         completed.append({"type": "function", "function": function})
@@ -150,10 +158,10 @@ def _without_tools(messages: History, dialect: Dialect) -> History:
 
 
 def _with_results(messages: History) -> list[tuple[dict[str, Any], History]]:
-    """Returns each message with the tools' results that follow it, if it has calls."""
+    """Returns each message with the tools' results that follow it, and system messages among those, if it has calls."""
     groups: list[tuple[dict[str, Any], History]] = []
     for message in messages:
-        if message["role"] == "tool" and groups and "tool_calls" in groups[-1][0]:
+        if message["role"] in ("tool", "system") and groups and "tool_calls" in groups[-1][0]:
             groups[-1][1].append(message)
         else:
             groups.append((message, []))

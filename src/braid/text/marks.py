@@ -10,12 +10,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from braid.text.codec import Codec
-from braid.text.dialect import MARKERS
+from braid.text.dialect import MARKERS, THINK_END
 from braid.text.history import RESULT, RESULT_END
 
 _MARK_BYTES = 16  # random ones: enough that no message contains a mark
 _MATCHES_NOTHING = "(?!)"
-_REPLY_FIELDS = ("content", "reasoning_content")
+_BEFORE_WORD = r"""(?<=[ `'"(])"""
+_AFTER_WORD = r"""(?=[`'").,]| \w)"""
+_TEXT_FIELDS = ("content", "reasoning_content")
 
 
 def new_mark() -> str:
@@ -31,8 +33,11 @@ class Marker:
         self._everything = _any_of(control_tokens | set(codec.tags))
         # The opening system messages may teach the use of tags, which the model knows best as tokens.
         self._in_instructions = _any_of(control_tokens)
-        # A reply's text shows the tags and markers that the model wrote, but no other control token.
-        self._in_replies = _any_of(control_tokens - set(MARKERS))
+        # A reply's text shows the tags and markers that the model wrote, but no other control token. A marker that
+        # stands in a sentence like a word was only spelled.
+        never_shown = _any_of(control_tokens - set(MARKERS)).pattern
+        markers = _any_of(control_tokens & (set(MARKERS) - {THINK_END})).pattern
+        self._in_replies = re.compile(f"{never_shown}|{_BEFORE_WORD}(?:{markers}){_AFTER_WORD}")
         # Some clients wrap tools' results themselves, and send them as the user's.
         self._in_wrapped_results = _any_of(control_tokens | (set(codec.tags) - {RESULT, RESULT_END}))
 
@@ -47,7 +52,7 @@ class Marker:
         for message in messages:
             is_opening = is_opening and message["role"] == "system"
             in_text = self._in_instructions if is_opening else self._pattern_for_text(message)
-            patterns = dict.fromkeys(_REPLY_FIELDS, in_text)
+            patterns = dict.fromkeys(_TEXT_FIELDS, in_text)
             marked.append(
                 {key: _marked(value, patterns.get(key, self._everything), mark) for key, value in message.items()}
             )

@@ -10,6 +10,7 @@ from typing import Any
 from braid.text import template
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # from least to most
+_ORDINARY_EFFORTS = ("medium", "high", "low")  # the likeliest to be a template's default first
 
 _USUAL_SWITCH = "enable_thinking"
 _SWITCHES = (_USUAL_SWITCH, "thinking")
@@ -96,8 +97,12 @@ def _known_efforts(source: str) -> tuple[str, ...]:
     fallback = prompts.pop(_NO_EFFORT)
     if not fallback:  # it refuses what it does not know
         return tuple(effort for effort in EFFORTS if prompts[effort])
-    # All that it does not know get one prompt. That stands for an effort only if the template names one.
-    named = [effort for effort in EFFORTS if prompts[effort] == fallback and re.search(f"['\"]{effort}['\"]", source)]
-    if not named:
+    distinct = [effort for effort in EFFORTS if prompts[effort] not in (fallback, "")]
+    if not distinct:  # it does not read the variable
         return EFFORTS
-    return tuple(effort for effort in EFFORTS if effort in named or prompts[effort] not in (fallback, ""))
+    # All that it does not know get one prompt. That stands for the efforts that it names, or else for an ordinary one.
+    alike = [effort for effort in EFFORTS if prompts[effort] == fallback]
+    named = [effort for effort in alike if effort != "none" and re.search(f"['\"]{effort}['\"]", source)]
+    ordinary = [effort for effort in _ORDINARY_EFFORTS if effort in alike]
+    known = distinct + (named or ordinary[:1])
+    return tuple(effort for effort in EFFORTS if effort in known)
