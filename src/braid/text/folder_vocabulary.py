@@ -1,11 +1,9 @@
 """Builds a tokenizer from a folder's files, with the corrections that transformers makes to them."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, processors
 
@@ -24,6 +22,7 @@ _CLASS_OF_TYPE_PREFIX = {"qwen3_5": "Qwen3_5Tokenizer", "qwen": "Qwen2Tokenizer"
 # A class that published files name wrongly, by the class of their model's type. Saving through it changes the split.
 _MISTAKEN_CLASSES = {"Qwen3_5Tokenizer": "Qwen2Tokenizer"}
 
+_SAMPLE = "I'LL x\u0e34 1234;\n"  # with a contraction, a combining mark and digits, on which splittings differ
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -72,15 +71,11 @@ def _is_of_class(tokenizer: Tokenizer, named_class: str, wanted: str) -> bool:
         return True
     theirs = Tokenizer(models.BPE())
     use_splitting(theirs, SPLITTINGS[_SPLITTING_OF_CLASS[wanted]])
-    return _patterns(tokenizer) == _patterns(theirs)
+    return _sample_words(tokenizer) == _sample_words(theirs)
 
 
-def _patterns(tokenizer: Tokenizer) -> list[Any]:
-    """Returns the patterns with which a tokenizer splits text."""
-    empty = Tokenizer(models.BPE())  # quick to describe
-    empty.pre_tokenizer = tokenizer.pre_tokenizer
-    steps = (json.loads(empty.to_str())["pre_tokenizer"] or {}).get("pretokenizers", [])
-    return [step["pattern"] for step in steps if "pattern" in step]
+def _sample_words(tokenizer: Tokenizer) -> object:
+    return tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str(_SAMPLE)
 
 
 def _read_whole(path: Path) -> Tokenizer:
