@@ -1,10 +1,14 @@
 """A reply as a list of blocks that open, grow and close, as Anthropic's messages and OpenAI's responses have it."""
 
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
+from pydantic_core import from_json
+
+from braid.config.outputs import CompletionOutput
 from braid.server.service import Reply
+from braid.server.wire import Json
 from braid.text.call_parsers import Part
 
 BlockKind = Literal["reasoning", "content", "call"]
@@ -18,14 +22,30 @@ class Block:
     kind: BlockKind
     number: int
     name: str = ""  # of a call's function
-    text: str = ""  # for a call, its arguments
+    pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False  # the reply ran out of tokens in it
+
+    @property
+    def text(self) -> str:
+        """The block's text so far, which for a call is its arguments."""
+        return "".join(self.pieces)
+
+    def arguments(self) -> Json:
+        """Returns a call's arguments. One that is not finished has none."""
+        try:
+            arguments = from_json(self.text, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
 
 
 class Blocks:
-    """Reads a reply of one choice, and gathers its parts into blocks. There is always at least one block."""
+    """Reads a reply of one choice, and gathers its parts into blocks. A reply with any token has at least one block."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, on_output: Callable[[CompletionOutput], None] | None = None) -> None:
+        """`on_output` sees the new tokens before the changes that they make."""
         self._reply = reply
+        self._on_output = on_output
         self.all: list[Block] = []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None  # the token or the string that ended the reply
@@ -35,8 +55,10 @@ class Blocks:
         async for delta in self._reply:
             self.finish_reason = delta.finish_reason
             self.stop_reason = delta.output.stop_reason
+            if self._on_output is not None:
+                self._on_output(delta.output)
             parts = delta.parts
-            if delta.finish_reason and not self.all and not parts:
+            if delta.finish_reason and self._reply.num_output_tokens and not self.all and not parts:
                 parts = [Part("content", "")]
             for part in parts:
                 block = self._block_opened_by(part)
@@ -46,9 +68,11 @@ class Blocks:
                     self.all.append(block)
                     yield "open", block, ""
                 if part.kind != "call" and part.text:
-                    self.all[-1].text += part.text
+                    self.all[-1].pieces.append(part.text)
                     yield "grow", self.all[-1], part.text
-        yield "close", self.all[-1], ""
+        if self.all:
+            self.all[-1].is_cut = self.finish_reason == "length"
+            yield "close", self.all[-1], ""
 
     def _block_opened_by(self, part: Part) -> Block | None:
         """Returns the empty block that a part opens, or None if the part belongs to the last block."""

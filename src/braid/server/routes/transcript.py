@@ -1,0 +1,132 @@
+"""Chat messages, put together from the items or blocks of a protocol that has a form of its own."""
+
+import base64
+import json
+from typing import Any
+
+from braid.errors import ContextLengthError
+from braid.server.service import Chat, Service
+from braid.server.wire import Json
+
+_SEAL = "braid:"
+# Keys whose values are for the provider that made them, and would only fill the context.
+_OPAQUE_KEYS = frozenset({"cache_control", "caller", "fingerprint", "signature", "id", "call_id", "tool_use_id"})
+_BINARY = "[binary data]"
+
+
+class Transcript:
+    """A conversation in OpenAI's chat form, as it grows.
+
+    The assistant's reasoning, text and calls join one message until another role speaks.
+    """
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []  # each "content" and "reasoning_content" is a list of texts yet
+        self.has_user_spoken = False
+
+    @property
+    def last_role(self) -> str | None:
+        return str(self._messages[-1]["role"]) if self._messages else None
+
+    def add(self, role: str, *texts: str) -> None:
+        """Adds a message. The assistant's text joins its last message, if nothing came between."""
+        if role == "assistant":
+            self._assistant()["content"].extend(texts)
+        else:
+            self.start(role, *texts)
+
+    def start(self, role: str, *texts: str) -> None:
+        """Adds a message of its own, whatever came before."""
+        self._messages.append({"role": role, "content": list(texts)})
+        if role == "user":
+            self.has_user_spoken = True
+
+    def add_note(self, text: str) -> None:
+        """Adds a remark to the model. It may quote anyone, so it never joins the system messages that open a prompt."""
+        self.start("system" if self.has_user_spoken else "user", text)
+
+    def add_reasoning(self, text: str) -> None:
+        self._assistant().setdefault("reasoning_content", []).append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: object) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._assistant().setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str, *texts: str) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": list(texts)})
+
+    def forget(self, num_kept: int) -> None:
+        """Drops all messages but the first ones."""
+        del self._messages[num_kept:]
+        self.has_user_spoken = any(message["role"] == "user" for message in self._messages)
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def messages(self) -> list[Json]:
+        """Returns the messages. Several texts of one stay parts, since each template has its way to join them."""
+        messages = []
+        for message in self._messages:
+            finished = {key: joined(message[key]) for key in ("content", "reasoning_content") if key in message}
+            parts = [{"type": "text", "text": text} for text in message["content"] if text]
+            has_parts = len(parts) > 1 and message["role"] != "assistant"
+            messages.append(message | finished | ({"content": parts} if has_parts else {}))
+        return messages
+
+    def _assistant(self) -> Json:
+        if self.last_role != "assistant":
+            self.start("assistant")
+        return self._messages[-1]
+
+
+def joined(texts: list[str]) -> str:
+    """Returns the texts that are not empty, each on lines of its own."""
+    return "\n".join(text for text in texts if text)
+
+
+def set_apart(text: str, num_parts: int) -> str:
+    """Returns a part that is not the client's own text on lines of its own, since a template may join parts bare."""
+    return f"\n{text}\n" if text and num_parts > 1 else text
+
+
+def seal(reasoning: str) -> str:
+    """Returns reasoning as the opaque text that a client keeps and sends back. It is encoded, and not encrypted."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str) -> str:
+    """Returns the reasoning that `seal` was given, or "" for a text that another server made."""
+    if not sealed.startswith(_SEAL):
+        return ""
+    try:
+        return base64.b64decode(sealed.removeprefix(_SEAL), validate=True).decode()
+    except ValueError:
+        return ""
+
+
+def readable(value: Any) -> Any:
+    """Returns a copy of JSON data without what a model cannot read: ids, encrypted values and files."""
+    if isinstance(value, dict):
+        if value.get("type") == "base64":
+            return _BINARY
+        keys = [key for key in value if key not in _OPAQUE_KEYS and not key.startswith("encrypted_")]
+        return {key: readable(value[key]) for key in keys if value[key] is not None}
+    if isinstance(value, list):
+        return [readable(item) for item in value]
+    if isinstance(value, str) and value.startswith("data:") and ";base64," in value:
+        return _BINARY
+    return value
+
+
+def as_text(value: Any) -> str:
+    """Returns what is readable of JSON data, as text."""
+    value = readable(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def prompt_size(service: Service, chat: Chat) -> int:
+    """Returns the size of a prompt, or the context's if it is too huge to encode. It blocks."""
+    try:
+        return len(service.chat_prompt(chat).token_ids)
+    except ContextLengthError:
+        return service.reader.max_model_len
