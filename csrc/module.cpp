@@ -4,6 +4,7 @@
 #include "conversions.h"
 #include "kernels/ops.h"
 #include "runtime/bandwidth.h"
+#include "runtime/bus_error.h"
 #include "runtime/processor.h"
 
 using namespace braid;
@@ -12,6 +13,11 @@ using namespace nb::literals;
 namespace {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Guards the calls that leave weights in a mapped file.
+struct ExplainsBusErrors {
+  ExplainsBusErrors() { explain_bus_errors(); }
+};
 
 Activation activation_named(const std::string& name) {
   if (name == "silu") return Activation::kSilu;
@@ -135,7 +141,7 @@ BRAID_DEFINE_MODULE(BRAID_MODULE, m) {
       .def(nb::new_(&make_matrix))
       .def("allocate", &Matrix::allocate)
       .def("fill", &Matrix::fill, WithoutGil())
-      .def("map", &Matrix::map);
+      .def("map", &Matrix::map, nb::call_guard<ExplainsBusErrors>());
   nb::class_<Linear>(m, "Linear").def(nb::init<MatrixPtr, std::vector<float>, float>());
   nb::class_<Mlp>(m, "Mlp").def("__init__", make_mlp);
   nb::class_<MlpList>(m, "MlpList")

@@ -1,6 +1,8 @@
 """`braid generate` and `braid perplexity`."""
 
+import errno
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from packers import edit
 from servers import heed_ctrl_c
 
 from braid import SamplingParams
@@ -33,10 +36,10 @@ def encode(lines):
 
 @pytest.fixture
 def generate(folder, tmp_path):
-    def run(data, *flags):
+    def run(data, *flags, model=folder):
         (tmp_path / "in ä.jsonl").write_bytes(data)
         files = ["--input", str(tmp_path / "in ä.jsonl"), "--output", str(run.output)]
-        return main(["generate", str(folder), *files, "--max-tokens=6", *(flags or ["--temperature=0"])])
+        return main(["generate", str(model), *files, "--max-tokens=6", *(flags or ["--temperature=0"])])
 
     run.output = tmp_path / "out.jsonl"
     run.records = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
@@ -124,6 +127,60 @@ def test_no_other_file_is_harmed(generate, capsys):
         assert generate.output.read_bytes() == content
     assert generate('"Hello"'.encode("utf-16")) == 1
     assert "save it as UTF-8" in capsys.readouterr().err
+
+
+def test_only_the_same_model_and_settings_resume(generate, folder, tmp_path, capsys):
+    assert generate(encode(GOOD[:2])) == 0
+    first = generate.records()[0]
+    assert first["model"]["name"] == str(folder)
+    assert first["settings"] == {"temperature": 0, "max_tokens": 6}
+    before = generate.output.read_bytes()
+
+    def retrain(tensors, config):
+        tensors["model.layers.1.self_attn.q_proj.weight"] *= 2
+
+    tuned = edit(shutil.copytree(folder, tmp_path / "tuned"), retrain)
+    refusals = [
+        (tuned, ["--temperature=0"], f"made by {folder}, which is another model"),
+        (folder, ["--temperature=1"], "made with --temperature 0.0, but this run is with --temperature 1.0"),
+        (folder, ["--temperature=0", "--quantization=q8_0"], "made without --quantization, but"),
+    ]
+    for model, flags, cause in refusals:
+        assert generate(encode(GOOD), *flags, model=model) == 1
+        assert cause in capsys.readouterr().err
+        assert generate.output.read_bytes() == before
+
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    assert generate(encode(GOOD), "--temperature=0", "--max-num-seqs=2", model=moved) == 0
+    assert len(generate.records()) == len(GOOD)
+
+
+def test_a_line_that_failed_under_other_settings_is_tried_again(generate):
+    line = encode([{"prompt": "Once", "min_tokens": 8}])
+    assert generate(line) == 1
+    assert generate(line, "--temperature=0", "--max-tokens=8") == 0
+    assert [record["error"] for record in generate.records()] == [None]
+
+
+@pytest.mark.parametrize("text", [json.dumps(GOOD), json.dumps(GOOD, indent=2), json.dumps(GOOD[1], indent=2)])
+def test_one_json_document_gets_one_error(generate, capsys, text):
+    assert generate(text.encode()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "JSON Lines" in line
+    assert not generate.output.exists()
+
+
+def test_a_full_disk_leaves_no_temporary_file(generate, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert generate(encode(["Once", 7])) == 1
+    before = generate.output.read_bytes()
+    monkeypatch.setattr(shutil, "copymode", fail)
+    assert generate(encode(["Once", "Mended"])) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert generate.output.read_bytes() == before
+    assert {path.name for path in tmp_path.iterdir()} == {"in ä.jsonl", "out.jsonl"}
 
 
 def test_ctrl_c_loses_and_repeats_nothing(folder, tmp_path):

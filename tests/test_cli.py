@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from servers import heed_ctrl_c
 
 from braid import SamplingParams
 from braid.cli import main
+from braid.text import Detokenizer
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
 
@@ -31,6 +33,40 @@ def test_one_answer_without_torch(folder, llm):
     )
     assert (result.returncode, result.stdout.decode()) == (0, answer(llm, "Hi") + "\n")
     assert b"tokens/s" in result.stderr
+
+
+@pytest.mark.parametrize("piped", [b"One\nTwo\n", b"\xef\xbb\xbfOne\r\nTwo\r\n"])
+def test_piped_text_comes_before_the_prompt(folder, llm, tmp_path, monkeypatch, capsys, piped):
+    (tmp_path / "piped").write_bytes(piped)
+    with open(tmp_path / "piped") as file:
+        monkeypatch.setattr("sys.stdin", file)
+        assert main(["chat", str(folder), "--prompt", "Hi", *GREEDY]) == 0
+    assert capsys.readouterr().out == answer(llm, "One\nTwo\n\nHi") + "\n"
+
+
+def test_a_silent_pipe_does_not_hold_the_prompt_up(folder, llm, monkeypatch, capsys, caplog):
+    reading, writing = os.pipe()
+    with open(reading) as silent, open(writing, "w"):
+        monkeypatch.setattr("sys.stdin", silent)
+        monkeypatch.setattr("braid.cli.chat._PIPE_PATIENCE_SECONDS", 0)
+        assert main(["chat", str(folder), "--prompt", "Hi", *GREEDY]) == 0
+    assert capsys.readouterr().out == answer(llm, "Hi") + "\n"
+    assert "nothing came on standard input" in caplog.text
+
+
+def test_escape_codes_do_not_reach_a_terminal(folder, monkeypatch, capsys):
+    real_push = Detokenizer.push
+
+    def push_with_codes(*arguments, **keywords):
+        return real_push(*arguments, **keywords) + "\x1b[2J\x9b\t"
+
+    monkeypatch.setattr(Detokenizer, "push", push_with_codes)
+    for is_terminal, expected in ((False, "\x1b[2J\x9b\t"), (True, "\\x1b[2J\\x9b\t")):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda is_terminal=is_terminal: is_terminal)
+        assert main(["chat", str(folder), "--prompt", "Hi", *GREEDY]) == 0
+        assert expected in capsys.readouterr().out
+    assert main(["chat", "\x1b]0;title\x07"]) == 1
+    assert "\\x1b]0;title\\x07" in capsys.readouterr().err
 
 
 def test_a_conversation_remembers_and_forgets(folder, llm, monkeypatch, capsys):

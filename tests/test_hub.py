@@ -7,12 +7,15 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePath
 from urllib.parse import urlsplit
 
 import pytest
 import tiny_gguf
+from safetensors import safe_open
 
 from braid import BraidError
+from braid.checkpoint.gguf.companions import mtp_files
 from braid.checkpoint.hub import choose_gguf
 
 
@@ -31,6 +34,12 @@ def hub(tmp_path):
                     {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
                 ]
                 body = json.dumps(listing).encode()
+            elif name in files and "gated" in files:
+                self.send_response(403)
+                self.send_header("X-Error-Code", "GatedRepo")
+                self.send_header("Content-Length", 0)
+                self.end_headers()
+                return
             elif name in files:
                 body = files[name]
                 downloaded.add(name)
@@ -47,7 +56,7 @@ def hub(tmp_path):
                 self.send_response(200)
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("X-Repo-Commit", hashlib.sha1(repr(sorted(files)).encode()).hexdigest())
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body)
@@ -59,7 +68,9 @@ def hub(tmp_path):
         environment = os.environ | settings | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
         flags = ["-p", "Hi", "--temperature", "0", "--max-tokens", "9"] if command == "chat" else []
         line = [sys.executable, "-m", "braid", command, model, *flags]
-        return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
+        return subprocess.run(
+            line, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
+        )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -91,6 +102,52 @@ def test_only_the_needed_files_are_downloaded_and_then_serve_offline(hub, folder
     assert missing.returncode == 1
     assert missing.stderr.count("\n") == 1
     assert "org/other" in missing.stderr
+
+
+def test_an_unknown_family_or_a_gate_is_named_before_weights_are_downloaded(hub, folder, tmp_path):
+    files, downloaded, chat = hub
+    files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    files["config.json"] = json.dumps({"model_type": "unheard_of"}).encode()
+    tiny_gguf.to_gguf(folder, tmp_path / "m.gguf", "BF16")
+    files["m-BF16.gguf"] = (tmp_path / "m.gguf").read_bytes().replace(b"llama", b"guana", 1)
+    assert "unheard_of" in chat("org/model").stderr
+    assert "guana" in chat("org/model:BF16").stderr
+    assert downloaded == {"config.json"}
+    files["gated"] = b""
+    assert "accept its licence" in chat("org/model:BF16").stderr
+
+
+def test_offline_each_quantization_is_found_under_its_own_commit(hub, folder, tmp_path):
+    files, _, chat = hub
+    tiny_gguf.to_gguf(folder, tmp_path / "m.gguf", "BF16")
+    for name in ("BF16", "F16"):  # each new file makes a new commit
+        files[f"m-{name}.gguf"] = (tmp_path / "m.gguf").read_bytes()
+        expected = chat(f"org/model:{name}").stdout
+    assert len(list((tmp_path / "cache/models--org--model/snapshots").iterdir())) == 2
+    files.clear()
+    assert expected.strip()
+    assert chat("org/model:BF16").stdout == chat("org/model:F16").stdout == expected
+
+
+def test_inspect_reads_a_large_index_whole(hub, folder):
+    files, _, chat = hub
+    files |= {"config.json": (folder / "config.json").read_bytes()}
+    files["model-1.safetensors"] = (folder / "model.safetensors").read_bytes()
+    weight_map = dict.fromkeys(safe_open(folder / "model.safetensors", "np").keys(), "model-1.safetensors")
+    index = {"metadata": {"padding": " " * 33 * 2**20}, "weight_map": weight_map}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert "2 full attention" in chat("org/model", "inspect").stdout
+
+
+def test_heads_are_found_beside_and_above_the_model():
+    names = ["mtp-m.gguf", "MTP/mtp-m.gguf", "Q8_0/mtp-m.gguf", "Q4_0/mtp-m.gguf", "Q4_0/m.gguf", "a/b/mtp-m.gguf"]
+    found = mtp_files(PurePath("Q4_0/m.gguf"), map(PurePath, names))
+    assert list(map(str, found)) == ["Q4_0/mtp-m.gguf", "MTP/mtp-m.gguf", "mtp-m.gguf"]
+
+
+def test_draft_heads_are_no_models():
+    heads = [f"{kind}-m-Q4_K_M.gguf" for kind in ("dflash", "dspark", "eagle3", "mtp")]
+    assert choose_gguf("r", [*heads, "a-long-name-Q8_0.gguf"], None) == ["a-long-name-Q8_0.gguf"]
 
 
 def test_choosing_among_gguf_files():

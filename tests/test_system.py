@@ -1,6 +1,9 @@
 """Defaults fit the machine."""
 
 import os
+import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -99,3 +102,57 @@ def test_a_model_that_cannot_fit_is_refused_with_the_figure(folder, monkeypatch)
     monkeypatch.setattr(system, "available_memory", lambda: 2**17)
     with pytest.raises(BraidError, match=r"needs .* MiB of memory, but only 128 KiB"):
         LLM(folder)
+
+
+def run_script(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer takes more addresses than any limit leaves")
+def test_the_cache_fits_an_address_space_limit(folder):
+    script = f"""
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, ({2 * GIB}, {2 * GIB}))
+from braid import LLM
+from braid.core import system
+assert system.available_memory() < {2 * GIB}
+LLM(sys.argv[1], num_threads=2, hf_overrides={{"max_position_embeddings": 2**20}}).generate("Hi")
+"""
+    result = run_script(script, folder)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("in_child", ["pass", "assert answer() == expected"])
+def test_a_forked_child_can_answer_and_exit(folder, in_child):
+    script = f"""
+import os, signal, sys, time
+from braid import LLM, SamplingParams
+llm = LLM(sys.argv[1], num_threads=3, max_model_len=256, enable_prefix_caching=False)
+answer = lambda: llm.generate("Hi" * 40, SamplingParams(temperature=0))[0].outputs[0].token_ids
+expected = answer()
+time.sleep(0.05)  # the workers go to sleep
+if os.fork() == 0:
+    signal.alarm(30)
+    {in_child}
+    llm.close()
+    sys.exit()
+assert os.wait()[1] == 0
+assert answer() == expected
+"""
+    result = run_script(script, folder)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_mapped_file_that_shrinks_is_named_as_the_cause(saved, tmp_path):
+    model = shutil.copytree(saved("qwen3-moe")[1], tmp_path / "model")
+    script = """
+import os, sys
+from braid import LLM
+llm = LLM(sys.argv[1], mmap_experts=True)
+os.truncate(sys.argv[1] + "/model.safetensors", 0)
+llm.generate("Hi")
+"""
+    result = run_script(script, model)
+    assert result.returncode == -signal.SIGBUS
+    assert result.stderr.count("was it truncated") == 1

@@ -51,8 +51,8 @@ Pool::Pool(int num_threads, const std::vector<std::vector<int>>& cpus) : ranges_
   require(cpus.empty() || cpus.size() == ranges_.size(), "each worker has its processors");
   try {
     for (int worker = 1; worker < num_threads; ++worker) {
-      threads_.emplace_back([this, worker] { serve(worker); });
-      if (!cpus.empty()) bind_thread(threads_.back(), cpus[worker]);
+      crew_->threads.emplace_back([this, worker] { serve(worker); });
+      if (!cpus.empty()) bind_thread(crew_->threads.back(), cpus[worker]);
     }
   } catch (...) {
     stop();
@@ -61,9 +61,13 @@ Pool::Pool(int num_threads, const std::vector<std::vector<int>>& cpus) : ranges_
 }
 
 void Pool::stop() {
+  if (is_forked()) {
+    static_cast<void>(crew_.release());
+    return;
+  }
   stopping_ = true;
   post(0);
-  for (std::thread& thread : threads_) thread.join();
+  for (std::thread& thread : crew_->threads) thread.join();
 }
 
 int Pool::claim(Job job, Range& range, int num_pieces, bool from_front) {
@@ -90,9 +94,9 @@ int Pool::claim(Job job, Range& range, int num_pieces, bool from_front) {
 void Pool::post(int count) {
   unfinished_.store(count, std::memory_order_relaxed);
   job_ = Job{job_.load(std::memory_order_relaxed).number + 1, uint32_t(count)};
-  if (num_asleep_ > 0) {
-    std::lock_guard lock(mutex_);
-    wake_.notify_all();
+  if (num_asleep_ > 0 && !is_forked()) {
+    std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
   }
 }
 
@@ -134,9 +138,9 @@ void Pool::serve(int worker) {
   while (true) {
     const auto posted = [&] { return job_.load() != seen; };
     if (!spin_until(size(), posted)) {
-      std::unique_lock lock(mutex_);
+      std::unique_lock lock(crew_->mutex);
       ++num_asleep_;
-      wake_.wait(lock, posted);
+      crew_->wake.wait(lock, posted);
       --num_asleep_;
     }
     seen = job_;

@@ -1,9 +1,12 @@
 // The thread pool. The calling thread is worker zero.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -13,7 +16,7 @@ namespace braid {
 // Each worker has a range of consecutive tasks, so that it reads memory in order, and steals from the ends of the
 // others' ranges when its own is done. A job is over when its tasks are, whoever did them: a worker that is asleep or
 // has lost its core holds nobody up. Posting a job writes one cache line, however many workers there are. One thread at
-// a time may call `run`.
+// a time may call `run`. A forked child has none of the workers, so there the caller does all tasks.
 class Pool {
  public:
   // `cpus` is empty, or lists those that each worker may run on. The caller stays where it is.
@@ -48,6 +51,14 @@ class Pool {
     uint16_t front, back;
   };
 
+  // The threads and what they sleep on. A forked child would wait forever if it used or destroyed any of this.
+  struct Crew {
+    pid_t process = getpid();
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+
   struct alignas(128) Range {
     std::atomic<Claims> claims{};
   };
@@ -63,9 +74,10 @@ class Pool {
   // Waits for each job and works on it, until the pool stops.
   void serve(int worker);
   void stop();
+  bool is_forked() const { return getpid() != crew_->process; }
 
   std::vector<Range> ranges_;
-  std::vector<std::thread> threads_;
+  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<Job> job_{};
   // These two are read only after a claim, which proves that the job is still open.
@@ -73,8 +85,6 @@ class Pool {
   void (*call_)(const void*, int, int) = nullptr;
   std::atomic<int> num_asleep_{0};
   std::atomic<bool> stopping_{false};
-  std::mutex mutex_;
-  std::condition_variable wake_;
 };
 
 }  // namespace braid
