@@ -4,13 +4,12 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.responses import Response
 
 from braid.errors import BraidError, EngineError
+from braid.server.bodies import check_body_size, parse_body, validate_body
 from braid.server.errors import ApiError
-from braid.server.gate import check_body_json, check_body_size
 from braid.server.routes.anthropic import MessagesBody, create_message
 from braid.server.routes.chat import ChatBody, complete_chat
 from braid.server.routes.completions import CompletionBody, complete
@@ -75,20 +74,13 @@ async def _call_route(service: Service, path: str, body: Json) -> tuple[int, Jso
         # The limits are those of the body as a client would send it. A number such as 1e999 fails only here.
         encoded = json.dumps(body).encode()
         check_body_size(len(encoded), MAX_LINE_BYTES)
-        check_body_json(encoded)
+        parse_body(encoded, MAX_LINE_BYTES)
         check_service(service)
-        response = await route.respond(_validated(route.body_type, body), service)
+        response = await route.respond(validate_body(route.body_type, body), service)
     except Exception as error:
         api_error = ApiError.of(error)
         return api_error.status, api_error.body(path)
     return response.status_code, json.loads(bytes(response.body))
-
-
-def _validated(body_type: type[Body], body: Json) -> Body:
-    try:
-        return body_type.model_validate(body, from_attributes=True)  # as FastAPI does, which words some errors
-    except ValidationError as error:
-        raise ApiError.invalid_body(error.errors()) from None
 
 
 def _parse_line(line: bytes) -> Json:
