@@ -109,13 +109,12 @@ def _thread_for(size_class: int) -> ThreadPoolExecutor:
 class _ParsedRequest(Request):
     """A request whose JSON is a model already, which FastAPI then passes to the route as it is."""
 
-    def __init__(self, request: Request, body: bytes, fields: BaseModel) -> None:
+    def __init__(self, request: Request, fields: BaseModel) -> None:
         super().__init__(request.scope, request.receive)
-        self._raw_body = body
         self._fields = fields
 
     async def body(self) -> bytes:
-        return self._raw_body
+        return b"{}"  # FastAPI asks only whether there is a body, so the real one need not be kept
 
     async def json(self) -> BaseModel:
         return self._fields
@@ -131,18 +130,21 @@ class BodyRoute(APIRoute):
         body_type = cast(type[BaseModel], self.body_field.field_info.annotation)
 
         async def parse_and_handle(request: Request) -> Response:
-            body = await request.body()
-            read = partial(_fields_of, body, body_type, request.app.state.max_body_bytes)
-            if len(body) <= _SMALL_BYTES:
-                fields = read()
-            else:
-                thread = _thread_for(len(body).bit_length() // 2)
-                fields = await asyncio.wrap_future(thread.submit(contextvars.copy_context().run, read))
+            fields = await _receive_fields(request, body_type)
             if isinstance(fields, ApiError):
                 return fields.answer(request.url.path)
-            return await handle(_ParsedRequest(request, body, fields))
+            return await handle(_ParsedRequest(request, fields))
 
         return parse_and_handle
+
+
+async def _receive_fields(request: Request, body_type: type[BaseModel]) -> BaseModel | ApiError:
+    body = b"".join([piece async for piece in request.stream()])
+    read = partial(_fields_of, body, body_type, request.app.state.max_body_bytes)
+    if len(body) <= _SMALL_BYTES:
+        return read()
+    thread = _thread_for(len(body).bit_length() // 2)
+    return await asyncio.wrap_future(thread.submit(contextvars.copy_context().run, read))
 
 
 def _fields_of(body: bytes, body_type: type[BaseModel], max_body_bytes: int) -> BaseModel | ApiError:

@@ -110,12 +110,12 @@ class Gate:
 
         is_generating = scope["path"] in _GENERATING_PATHS
         self._check_room(is_generating)
-        body = await self._uploads.read(Request(scope, receive))
+        receive_body = _replay(await self._uploads.read(Request(scope, receive)))
         self._check_room(is_generating)  # an upload holds no place, or slow ones could take them all
         _check_content_type(scope)
         self._num_requests[is_generating] += 1
         try:
-            await self._run_route(scope, body, receive, sender)
+            await self._run_route(scope, receive_body, receive, sender)
         finally:
             self._num_requests[is_generating] -= 1
 
@@ -162,9 +162,9 @@ class Gate:
         if self._num_requests[is_generating] >= self._max_requests:
             raise ApiError.unavailable(f"the queue is full: the server has {self._max_requests} requests already")
 
-    async def _run_route(self, scope: Scope, body: bytes, receive: Receive, sender: _Sender) -> None:
+    async def _run_route(self, scope: Scope, receive_body: Receive, receive: Receive, sender: _Sender) -> None:
         """Runs the route in a task of its own, and cancels that if the client hangs up."""
-        route = asyncio.ensure_future(self._app(scope, _replay(body), sender))
+        route = asyncio.ensure_future(self._app(scope, receive_body, sender))
         hang_up = asyncio.ensure_future(receive())  # after the body, only the connection's end can come
         try:
             await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
@@ -177,7 +177,7 @@ class Gate:
 
 
 def _replay(body: bytes) -> Receive:
-    """Returns what gives a route this body in one piece, and then nothing more."""
+    """Returns what gives a route this body in one piece, and then neither keeps it nor gives more."""
     messages: asyncio.Queue[Message] = asyncio.Queue()
     messages.put_nowait({"type": "http.request", "body": body})
     return messages.get
