@@ -17,7 +17,7 @@ from braid.server.request_log import Entry, without_quotations
 SHORT = {"prompt": "a", "max_tokens": 1}
 SECRET = "swordfish"
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('I will not say ' + m.content) }}{% endif %}"
+    "{% for m in messages %}{% if 'fish' in m.content %}{{ raise_exception('I will not say ' + m.content) }}{% endif %}"
     "{{ m.content }}{% endfor %}"
 )
 USUAL_BODY_BYTES = 2**23
@@ -178,7 +178,7 @@ def test_anthropics_client_finds_the_id_that_the_log_has(server):
 
 def test_the_log_has_neither_a_clients_text_nor_its_control_characters(server):
     mistakes = [
-        {"messages": [{"role": "system", "content": SECRET}]},
+        {"messages": [{"role": "user", "content": SECRET}]},
         {"messages": [{"role": SECRET, "content": SECRET}]},
         {"messages": [{"role": "user", "content": [{"type": SECRET}]}]},
         {"messages": [{"role": "user", "content": "a"}], "structured_outputs": {"regex": f"({SECRET}"}},

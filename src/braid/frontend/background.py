@@ -16,6 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from braid.config.outputs import Metric, RequestOutput
+from braid.engine.sequence import IDLE_PRIORITY
 from braid.errors import BraidError, EngineError
 from braid.frontend.request import Request
 from braid.frontend.tracker import RequestTracker
@@ -229,13 +230,16 @@ class _Stepper:
         self._tracker = tracker
         self._set_metrics = set_metrics
         self._open: dict[Request, tuple[Subscription, int]] = {}  # requests whose end has not been reported
-        self._paused: set[Request] = set()  # those of them that wait for their reader
         self._touched: list[Request] = []  # those that may have news; `_open` may be far longer
         self._outbox: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
 
     @property
     def has_work(self) -> bool:
-        return len(self._open) > len(self._paused) or self._tracker.engine.has_work
+        """Whether to step. An engine whose ranks are gone has no work, but a step tells its requests why."""
+        if self._tracker.engine.has_work:
+            return True
+        sequences = (request.choices[0].sequence for request in self._open)
+        return any(not sequence.is_paused and sequence.priority != IDLE_PRIORITY for sequence in sequences)
 
     def add(self, subscription: Subscription) -> None:
         for index, request in enumerate(subscription.requests):
@@ -250,14 +254,8 @@ class _Stepper:
 
     def set_paused(self, requests: list[Request], is_paused: bool) -> None:
         for request in requests:
-            if request not in self._open:
-                continue
             for choice in request.choices:
                 choice.sequence.is_paused = is_paused
-            if is_paused:
-                self._paused.add(request)
-            else:
-                self._paused.discard(request)
 
     def reset_prefix_cache(self) -> None:
         self._tracker.engine.reset_prefix_cache()
@@ -276,7 +274,6 @@ class _Stepper:
         """Aborts every open request, and posts an `EngineError` to its subscription."""
         failed = self._open
         self._open = {}
-        self._paused.clear()
         for subscription, _ in failed.values():
             self._post(subscription, EngineError(message))
         for request in failed:
@@ -306,7 +303,6 @@ class _Stepper:
             self._tracker.abort(request)
         if request.finished:
             del self._open[request]
-            self._paused.discard(request)
 
     def _post(self, subscription: Subscription, item: Report | Exception) -> None:
         self._outbox[subscription.loop].append((subscription, item))
