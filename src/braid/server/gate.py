@@ -15,8 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from braid.server.bodies import Uploads, parse_body
-from braid.server.bodies import check_body_size as check_body_size
+from braid.server.bodies import Uploads
 from braid.server.connection import CUT_OFF
 from braid.server.errors import ApiError
 from braid.server.request_log import excerpt, new_entry
@@ -28,11 +27,6 @@ _ROUTINE_STATUSES = (200, 503)  # of those paths, which the log leaves out
 _GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id")  # for OpenAI's clients, and for Anthropic's
 _MAX_REQUEST_ID_CHARACTERS = 200
-
-
-def check_body_json(body: bytes) -> None:
-    """Refuses a batch file's line as the server would refuse that body."""
-    parse_body(body, max_body_bytes=2**26)
 
 
 class _Sender:
