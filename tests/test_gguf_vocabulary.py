@@ -146,3 +146,10 @@ def test_sentencepiece_never_merges_text_into_a_control_token():
     tokenizer = tokenizer_for(None, model="llama", add_space_prefix=False, **settings)
     tokenizer.encode_special_tokens = True
     assert tokenizer.encode("<s>", add_special_tokens=False).tokens == ["<s", ">"]
+
+
+def test_an_end_of_turn_that_the_file_calls_a_word_is_a_control_token():
+    tokens = [*TOKENS, "<|im_end|>", "</s>"]
+    tokenizer = tokenizer_for("qwen2", tokens=tokens, token_type=[NORMAL] * len(tokens))
+    assert tokenizer.encode("<|im_end|></s>").tokens == ["<|im_end|>", "<", "/", "s", ">"]
+    assert tokenizer.decode([len(TOKENS)], skip_special_tokens=True) == ""

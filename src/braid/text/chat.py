@@ -168,8 +168,8 @@ class _Run(NamedTuple):
         final = messages[-1]
         has_answer = bool(final["content"]) or "tool_calls" in final
         if final["role"] == "assistant" and final.get("reasoning_content") and not has_answer:
-            text = self._up_to_end_of(messages, "reasoning_content") or self._with_open_reasoning(messages)
-            return text, "thinking"
+            in_place = self._up_to_end_of(messages, "reasoning_content")
+            return in_place or self._with_open_reasoning(messages), "thinking"
         text = self._up_to_end_of(messages, "content")
         if text is None:
             raise BraidError("the chat template drops the final message, so it cannot be continued")

@@ -38,6 +38,9 @@ class Codec:
         self.tags: dict[str, int] = {
             token.content: id for id, token in added.items() if not token.special and _TAG.fullmatch(token.content)
         }
+        # A secret second spelling of each control token and tag, by its own.
+        secret = secrets.token_hex(_ALIAS_BYTES)
+        self.aliases = {spelling: f"<{secret}:{id}>" for spelling, id in (self.control_tokens | self.tags).items()}
 
     @property
     def size(self) -> int:
@@ -47,12 +50,6 @@ class Codec:
         """Returns the text's token ids. With `split_special_tokens`, a control token's spelling is ordinary text."""
         inner = self._literal_inner if split_special_tokens else self._inner
         return encode_with(inner, check.text("the text", text), add_special_tokens=add_special_tokens)
-
-    @cached_property
-    def aliases(self) -> dict[str, str]:
-        """A secret second spelling of each control token and tag, by its own."""
-        secret = secrets.token_hex(_ALIAS_BYTES)
-        return {spelling: f"<{secret}:{token}>" for spelling, token in (self.control_tokens | self.tags).items()}
 
     def encode_aliased(self, text: str) -> list[int]:
         """Returns the token ids of a text in which only `aliases` stand for control tokens and tags."""

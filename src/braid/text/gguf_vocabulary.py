@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from braid.checkpoint import Config
 from braid.errors import BraidError
 from braid.text.splitting import SPLITTINGS, Splitting, use_splitting
+from braid.text.turn_ends import TURN_ENDS
 
 logger = logging.getLogger("braid")
 
@@ -35,6 +36,7 @@ def build_tokenizer(metadata: Config) -> tuple[Tokenizer, dict[str, str]]:
     token_types = [_NORMAL] * len(tokens)
     if "tokenizer.ggml.token_type" in metadata:
         token_types = metadata.items("tokenizer.ggml.token_type", int, len(tokens))
+    token_types = _with_control_turn_ends(tokens, token_types)
     ids = {token: id for id, token in enumerate(tokens) if token_types[id] != _UNUSED}  # padding has no text
     named_tokens = _named_tokens(metadata, tokens)
     splitting = _splitting(metadata)
@@ -49,6 +51,15 @@ def build_tokenizer(metadata: Config) -> tuple[Tokenizer, dict[str, str]]:
     adds_bos = splitting is None or splitting.adds_bos
     tokenizer.post_processor = _post_processor(metadata, ids, named_tokens, adds_bos_by_default=adds_bos)
     return tokenizer, named_tokens
+
+
+def _with_control_turn_ends(tokens: list[str], token_types: list[int]) -> list[int]:
+    """Returns the types with every well-known end of a turn as a control token. Some converters mistook them."""
+    turn_ends = set(TURN_ENDS) - {"</s>"}  # which some vocabularies have as a word, from HTML
+    return [
+        _CONTROL if token in turn_ends and token_type in (_NORMAL, _USER_DEFINED) else token_type
+        for token, token_type in zip(tokens, token_types, strict=True)
+    ]
 
 
 def _named_tokens(metadata: Config, tokens: list[str]) -> dict[str, str]:

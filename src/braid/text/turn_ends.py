@@ -2,7 +2,7 @@
 
 from braid.text.codec import Codec
 
-_TURN_ENDS = (
+TURN_ENDS = (
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -49,7 +49,7 @@ _ENDS_AFTER_MESSAGES = ("<|return|>", "<|flush|>")
 def find_turn_ends(codec: Codec) -> frozenset[int]:
     """Returns the ids of the well-known tokens that end a turn. An ordinary word of such a spelling is not one."""
     added = codec.control_tokens | codec.tags
-    found = {spelling: added[spelling] for spelling in _TURN_ENDS if spelling in added}
+    found = {spelling: added[spelling] for spelling in TURN_ENDS if spelling in added}
     if any(spelling in found for spelling in _ENDS_AFTER_MESSAGES):
         found.pop("<|end|>", None)
     file_ends = [codec.control_tokens[spelling] for spelling in _FILE_ENDS if spelling in codec.control_tokens]
