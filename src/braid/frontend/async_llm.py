@@ -13,7 +13,7 @@ from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver, Subscription
 from braid.frontend.frontend import Frontend
 from braid.frontend.logprobs import spell_out
-from braid.frontend.prompts import Prompt, check_priority, truncates
+from braid.frontend.prompts import Prompt, check_priority
 from braid.frontend.request import Request
 from braid.text import Tokenizer
 from braid.text.messages import Message
@@ -57,8 +57,9 @@ class AsyncLLM:
 
         def prepare() -> Request:
             reader = self._frontend.reader
-            prompt = reader.chat_prompt(messages, template_options, may_truncate=truncates(sampling_params))
-            return reader.request(prompt, sampling_params, priority=check_priority(priority))
+            rules = reader.rules(sampling_params)
+            prompt = reader.chat_prompt(messages, template_options, may_truncate=rules.truncates)
+            return reader.request(prompt, rules, priority=check_priority(priority))
 
         return self._stream(prepare, request_id)
 

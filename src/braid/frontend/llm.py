@@ -10,7 +10,8 @@ from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.blocking import BlockingDriver
 from braid.frontend.frontend import Frontend
-from braid.frontend.prompts import Prompt, check_priority, truncates
+from braid.frontend.prompts import Prompt, check_priority
+from braid.frontend.reply_rules import ReplyRules
 from braid.frontend.request import Request
 from braid.text import Tokenizer
 from braid.text.messages import Message
@@ -39,11 +40,11 @@ class LLM:
         """
         is_single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
         all_prompts: list[Any] = [prompts] if is_single else list(prompts)
-        all_params = _params_for_each(sampling_params, len(all_prompts))
+        all_rules = self._rules_for_each(sampling_params, len(all_prompts))
         priorities = _priority_for_each(priority, len(all_prompts))
         requests = [
-            self._frontend.reader.request(prompt, params, priority=own_priority)
-            for prompt, params, own_priority in zip(all_prompts, all_params, priorities, strict=True)
+            self._frontend.reader.request(prompt, rules, priority=own_priority)
+            for prompt, rules, own_priority in zip(all_prompts, all_rules, priorities, strict=True)
         ]
         return self._frontend.driver.generate(requests, show_progress=use_tqdm)
 
@@ -62,10 +63,10 @@ class LLM:
         """
         are_several = isinstance(messages, abc.Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations = messages if are_several else [messages]
-        all_params = _params_for_each(sampling_params, len(conversations))
+        all_rules = self._rules_for_each(sampling_params, len(conversations))
         requests = [
-            self._chat_request(conversation, params, template_options)
-            for conversation, params in zip(conversations, all_params, strict=True)
+            self._chat_request(conversation, rules, template_options)
+            for conversation, rules in zip(conversations, all_rules, strict=True)
         ]
         return self._frontend.driver.generate(requests, show_progress=use_tqdm)
 
@@ -79,7 +80,8 @@ class LLM:
         self, messages: abc.Sequence[Message], sampling_params: SamplingParams | None = None, **template_options: Any
     ) -> Generator[RequestOutput, None, None]:
         """Streams the answer to one conversation, with the template options of `chat`."""
-        return self._stream(self._chat_request(messages, sampling_params, template_options))
+        rules = self._frontend.reader.rules(sampling_params)
+        return self._stream(self._chat_request(messages, rules, template_options))
 
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.reader.text.tokenizer
@@ -109,19 +111,19 @@ class LLM:
         """Streams a request from a generator that holds `self`, so that the ranks last as long as the stream."""
         yield from self._frontend.driver.stream(request)
 
-    def _chat_request(self, messages: Any, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
+    def _chat_request(self, messages: Any, rules: ReplyRules, options: Mapping[str, Any]) -> Request:
         reader = self._frontend.reader
-        return reader.request(reader.chat_prompt(messages, options, may_truncate=truncates(params)), params)
+        return reader.request(reader.chat_prompt(messages, options, may_truncate=rules.truncates), rules)
 
-
-def _params_for_each(
-    params: SamplingParams | abc.Sequence[SamplingParams] | None, num_prompts: int
-) -> abc.Sequence[SamplingParams | None]:
-    if not isinstance(params, abc.Sequence):
-        return [params] * num_prompts
-    if len(params) != num_prompts:
-        raise BraidError(f"there are {num_prompts} prompts but {len(params)} sampling_params")
-    return params
+    def _rules_for_each(
+        self, params: SamplingParams | abc.Sequence[SamplingParams] | None, num_prompts: int
+    ) -> list[ReplyRules]:
+        reader = self._frontend.reader
+        if not isinstance(params, abc.Sequence):
+            return [reader.rules(params)] * num_prompts
+        if len(params) != num_prompts:
+            raise BraidError(f"there are {num_prompts} prompts but {len(params)} sampling_params")
+        return [reader.rules(own_params) for own_params in params]
 
 
 def _priority_for_each(priority: abc.Sequence[int] | None, num_prompts: int) -> list[int]:

@@ -4,26 +4,24 @@ import dataclasses
 import hashlib
 import itertools
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sized
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sized
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from braid.checkpoint import Config
-from braid.config.sampling_params import ALL_THAT_FITS, SamplingParams
+from braid.config.sampling_params import SamplingParams
 from braid.core import validation as check
 from braid.engine import PromptEmbeds, Sequence
 from braid.engine.sequence import MAX_PRIORITY
-from braid.engine.token_filter import TokenFilter
-from braid.errors import BraidError, ContextLengthError
+from braid.errors import BraidError
+from braid.frontend.context_window import ContextWindow
 from braid.frontend.embeds import read_embeds
-from braid.frontend.logprobs import no_spelling
+from braid.frontend.reply_rules import ReplyRules, needs_tokenizer
 from braid.frontend.request import Request
-from braid.text import Detokenizer, ModelText
+from braid.text import ModelText
 from braid.text.chat import ChatOptions
-from braid.text.codec import Codec
 from braid.text.dialect import Dialect, Start
 from braid.text.grammar import Grammar, ToolRule
-from braid.text.thinking_budget import Phase, ThinkingBudget, is_in_reasoning
 
 if TYPE_CHECKING:
     from braid.text.constraint import GrammarConstraint, Vocabulary
@@ -37,12 +35,6 @@ _OPTIONAL_KEYS = {"cache_salt"}
 _PUBLISHED_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _WHOLE_VOCABULARY = -1  # as a number of logprobs
 _START_TOKENS = 16  # the end of a plain prompt that shows whether its reply starts inside reasoning
-
-# A text is huge if it is longer than both of these allow.
-_HUGE_TEXT_CHARACTERS = 2**18
-_HUGE_CHARACTERS_PER_TOKEN = 8  # of the context
-_CUT_TOKENS = 2  # that the beginning of a text may have in excess, for being cut inside a word
-_UNSURE_TOKENS = 64  # at the beginning of a text's end, which may differ from those of the whole text
 
 
 class _GivenPrompt(NamedTuple):
@@ -82,6 +74,7 @@ class PromptReader:
         self._embeds_width = embeds_width
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
+        self._window = ContextWindow(max_model_len)
         self._text = text
         self._generation = generation  # the checkpoint's settings for generation
         self._seeds = random.Random(seed)  # for requests that have none
@@ -108,11 +101,11 @@ class PromptReader:
         """
         codec = self.text.codec
         check.text("the prompt", text)
-        if not may_truncate:
-            self._refuse_huge(text)
-        elif end := self._end_of_huge(text, lambda part: codec.encode(part, add_special_tokens=add_special_tokens)):
-            return end
-        return codec.encode(text, add_special_tokens=add_special_tokens)
+        encode = partial(codec.encode, add_special_tokens=add_special_tokens)
+        if may_truncate:
+            return self._window.encode_end(text, encode)
+        self._window.refuse_huge(text, codec)
+        return encode(text)
 
     def chat_prompt(
         self, messages: Any, options: Mapping[str, Any], *, model_reasons: bool = False, may_truncate: bool = False
@@ -126,19 +119,26 @@ class PromptReader:
         cache_salt = chat_options.pop("cache_salt", None)
         rendered = renderer.render(messages, ChatOptions(**chat_options), model_reasons=model_reasons)
         text = rendered.text
-        end = None
         if may_truncate:
-            end = self._end_of_huge(
-                rendered.marked_text, lambda part: renderer.encode(rendered._replace(marked_text=part))
+            token_ids = self._window.encode_end(
+                rendered.marked_text, lambda end: renderer.encode(rendered._replace(marked_text=end))
             )
         else:
-            self._refuse_huge(text)
-        return ChatPrompt(text, end or renderer.encode(rendered), cache_salt, rendered.start)
+            self._window.refuse_huge(text, self.text.codec)
+            token_ids = renderer.encode(rendered)
+        return ChatPrompt(text, token_ids, cache_salt, rendered.start)
+
+    def rules(self, params: SamplingParams | None) -> ReplyRules:
+        """Checks parameters against the model. Several prompts may share the result, and so the work and the memory."""
+        params = self._own_params(params)
+        self._check_against_vocabulary(params)
+        codec = self.text.codec if self._text is not None or needs_tokenizer(params) else None
+        return ReplyRules(params, codec, self.vocab_size)
 
     def request(
         self,
         prompt: Prompt | ChatPrompt,
-        params: SamplingParams | None,
+        params: SamplingParams | ReplyRules | None,
         *,
         tool_rule: ToolRule | None = None,
         kept_markers: Iterable[str] = (),
@@ -150,18 +150,17 @@ class PromptReader:
         The control tokens among `kept_markers` stay in the reply's text, for a parser to find. A caller's
         `priority` must have passed `check_priority`. A request that `is_prefill_only` generates nothing.
         """
-        params = self._own_params(params)
-        num_kept = self._num_kept(params)
-        given = self._read(prompt, num_kept)
-        token_ids, is_truncated = self._checked_prompt_tokens(given.token_ids, num_kept)
-        _check_embeds(given, len(token_ids), params)
-        self._check_against_vocabulary(params)
-        start = self._start(given, token_ids, params)
+        rules = params if isinstance(params, ReplyRules) else self.rules(params)
+        params = rules.params
+        given = self._fitted(prompt, params)
+        token_ids = given.token_ids
+        start = given.start
+        if start is None and given.has_token_ids:
+            start = rules.start_after(token_ids)
         constraint = None
         if params.structured_outputs or tool_rule:
             constraint = self._constraint(params, tool_rule, start, token_ids)
-        budget = self._budget(params, start, is_constrained=constraint is not None)
-        token_filter = self._token_filter(params)
+        budget = rules.budget(start, is_constrained=constraint is not None)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         cache_salt = _hashed_salt(given.cache_salt)
         request_id = str(next(self._request_ids))
@@ -175,7 +174,7 @@ class PromptReader:
                 eos_tokens=self._eos_tokens,
                 constraint=constraint.copy() if constraint else None,
                 budget=budget.copy() if budget else None,
-                token_filter=token_filter,
+                token_filter=rules.token_filter,
                 cache_salt=cache_salt,
                 prompt_embeds=given.embeds,
                 has_prompt_ids=given.has_token_ids,
@@ -185,21 +184,8 @@ class PromptReader:
             )
             for index in range(params.n)
         ]
-        text = given.text
-        if is_truncated and text is not None and given.embeds is None and self._text is not None:
-            text = self._text.codec.decode(token_ids)
-        codec = self._codec_for_reply(params)
-        if codec is None:
-            return Request(request_id, text, sequences, detokenizer=None, spell=no_spelling)
-        detokenizer = Detokenizer(
-            codec,
-            token_ids,
-            skipped=_control_tokens_except(codec, kept_markers) if params.skip_special_tokens else set(),
-            stops=params.stop or (),
-            include_stop=params.include_stop_str_in_output,
-            start=given.start or "answer",  # the reply to a plain prompt is all text
-        )
-        return Request(request_id, text, sequences, detokenizer=detokenizer, spell=codec.decode_token)
+        detokenizer = rules.detokenizer(given.start or "answer", kept_markers)  # a plain prompt's reply is all answer
+        return Request(request_id, given.text, sequences, detokenizer=detokenizer, spell=rules.spell)
 
     def check_tokens(self, name: str, tokens: Iterable[Any]) -> list[int]:
         """Returns the tokens as a list of ids in the vocabulary. `name` is what an error calls one of them."""
@@ -222,13 +208,19 @@ class PromptReader:
             raise BraidError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
         return dataclasses.replace(params)
 
-    def _num_kept(self, params: SamplingParams) -> int | None:
-        """Returns how many of a prompt's last tokens are kept, or None if the prompt is not to be cut."""
-        if params.truncate_prompt_tokens != ALL_THAT_FITS:
-            return params.truncate_prompt_tokens
-        if params.max_tokens is not None and params.max_tokens < self.max_model_len:
-            return self.max_model_len - params.max_tokens
-        return self.max_model_len - 1
+    def _fitted(self, prompt: Prompt | ChatPrompt, params: SamplingParams) -> _GivenPrompt:
+        """Returns a prompt that fits, with its token ids as a checked list. Their number is checked before they are."""
+        num_kept = self._window.num_kept(params)
+        given = self._read(prompt, num_kept)
+        kept, is_truncated = self._window.fit(given.token_ids, num_kept)
+        token_ids = self.check_tokens("a prompt token id", kept)
+        if not token_ids:
+            raise BraidError("the prompt is empty")
+        _check_embeds(given, len(token_ids), params)
+        text = given.text
+        if is_truncated and text is not None and given.embeds is None and self._text is not None:
+            text = self._text.codec.decode(token_ids)
+        return given._replace(text=text, token_ids=token_ids)
 
     def _read(self, prompt: Prompt | ChatPrompt, num_kept: int | None) -> _GivenPrompt:
         """Takes a prompt of any form apart, and encodes its text unless it brings token ids."""
@@ -265,49 +257,6 @@ class PromptReader:
             has_token_ids="prompt_token_ids" in fields,
         )
 
-    def _checked_prompt_tokens(self, given: Any, num_kept: int | None) -> tuple[list[int], bool]:
-        """Returns a prompt's last `num_kept` token ids as a list, and whether it had more.
-
-        Every prompt's length is checked here, before its tokens are.
-        """
-        if isinstance(given, Iterable) and not isinstance(given, Sized):
-            given = list(itertools.islice(given, self.max_model_len))  # an iterator may never end
-            if len(given) == self.max_model_len:
-                raise ContextLengthError(str(len(given)), self.max_model_len)
-        elif hasattr(given, "tolist"):
-            given = given.tolist()
-        is_truncated = False
-        if num_kept is not None and isinstance(given, Collection) and len(given) > num_kept:
-            given = list(itertools.islice(given, len(given) - num_kept, None))
-            is_truncated = True
-        if isinstance(given, Sized) and len(given) >= self.max_model_len:
-            raise ContextLengthError(str(len(given)), self.max_model_len)
-        token_ids = self.check_tokens("a prompt token id", given)
-        if not token_ids:
-            raise BraidError("the prompt is empty")
-        return token_ids, is_truncated
-
-    @property
-    def _huge_characters(self) -> int:
-        return max(_HUGE_TEXT_CHARACTERS, _HUGE_CHARACTERS_PER_TOKEN * self.max_model_len)
-
-    def _end_of_huge(self, text: str, encode: Callable[[str], list[int]]) -> list[int] | None:
-        """Returns the last token ids of a huge text, if its end alone fills the context."""
-        if len(text) <= self._huge_characters:
-            return None
-        end = encode(text[-self._huge_characters :])[_UNSURE_TOKENS:]
-        return end if len(end) > self.max_model_len else None
-
-    def _refuse_huge(self, text: str) -> None:
-        """Refuses a huge text whose beginning alone fills the context. Encoding all of it would take seconds."""
-        num_characters = self._huge_characters
-        if len(text) <= num_characters:
-            return
-        beginning = self.text.codec.encode(text[:num_characters], add_special_tokens=True)
-        num_tokens = len(beginning) - _CUT_TOKENS
-        if num_tokens >= self.max_model_len:
-            raise ContextLengthError(f"more than {num_tokens}", self.max_model_len)
-
     def _check_against_vocabulary(self, params: SamplingParams) -> None:
         """Makes the checks that `SamplingParams` cannot, since it does not know the model."""
         self.check_tokens("a logit_bias token id", params.logit_bias or ())
@@ -315,35 +264,6 @@ class PromptReader:
         self.check_tokens("an id in allowed_token_ids", params.allowed_token_ids or ())
         check.integer("logprobs", params.logprobs or 0, _WHOLE_VOCABULARY, self.vocab_size)
         check.integer("prompt_logprobs", params.prompt_logprobs or 0, _WHOLE_VOCABULARY, self.vocab_size)
-
-    def _codec_for_reply(self, params: SamplingParams) -> Codec | None:
-        """Returns what decodes the reply, or None if it is to have no text. Stop strings cannot do without text."""
-        if params.stop or (params.detokenize and self._text is not None):
-            return self.text.codec
-        return None
-
-    def _start(self, given: _GivenPrompt, token_ids: list[int], params: SamplingParams) -> Start | None:
-        """Returns where the reply starts, if a template has said so, or if a budget must count a plain prompt's."""
-        if given.start is not None or params.thinking_token_budget is None or not given.has_token_ids:
-            return given.start
-        return "thinking" if is_in_reasoning(self.text.codec, token_ids) else None
-
-    def _budget(self, params: SamplingParams, start: Start | None, *, is_constrained: bool) -> ThinkingBudget | None:
-        if params.thinking_token_budget is None or start == "answer":
-            return None
-        if start is None and is_constrained:  # a grammar binds from the first token on
-            return None
-        phase: Phase = start or "free"
-        return ThinkingBudget(self.text.codec, params.thinking_token_budget, phase, vocab_size=self.vocab_size)
-
-    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
-        if params.allowed_token_ids is None and not params.bad_words:
-            return None
-        bad_words = set()
-        for word in params.bad_words or ():
-            bad_words |= _spellings_of(word, self.text.codec)
-        known = [tokens for tokens in bad_words if max(tokens) < self.vocab_size]  # the model cannot write the others
-        return TokenFilter(self.vocab_size, params.allowed_token_ids, known)
 
     def _constraint(
         self, params: SamplingParams, tool_rule: ToolRule | None, start: Start | None, token_ids: list[int]
@@ -368,22 +288,6 @@ def check_priority(priority: object) -> int:
     return check.integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
 
 
-def truncates(params: object) -> bool:
-    """Returns whether a caller's sampling parameters, which have not been checked yet, cut a long prompt."""
-    return isinstance(params, SamplingParams) and params.truncate_prompt_tokens is not None
-
-
-def _spellings_of(word: str, codec: Codec) -> set[tuple[int, ...]]:
-    """Returns a bad word's tokens as it is given, at the beginning of a text, and after a space."""
-    stripped = word.lstrip()
-    texts = {word, stripped, f" {stripped}"} if stripped else {word}
-    spellings = {tuple(codec.encode(text, add_special_tokens=False)) for text in texts}
-    token = codec.id_of(word)  # which a tokenizer that puts a space before each text does not give
-    if token is not None and codec.bytes_of(token) == word.encode():
-        spellings.add((token,))
-    return spellings - {()}
-
-
 def _is_prompt_dict(fields: object) -> bool:
     if not isinstance(fields, Mapping):
         return False
@@ -405,11 +309,6 @@ def _hashed_salt(salt: Any) -> str:
     if salt is None:
         return ""
     return hashlib.sha256(check.text("cache_salt", salt).encode()).hexdigest()
-
-
-def _control_tokens_except(codec: Codec, spellings: Iterable[str]) -> set[int]:
-    kept = set(spellings)
-    return {token for spelling, token in codec.control_tokens.items() if spelling not in kept}
 
 
 def _eos_tokens(text: ModelText | None, generation: Config, vocab_size: int) -> frozenset[int]:

@@ -121,7 +121,7 @@ class Request:
         self.id = id
         self.prompt_token_ids = list(sequences[0].token_ids)
         self.choices = [
-            Choice(index, sequence, detokenizer.copy() if detokenizer else None)
+            Choice(index, sequence, detokenizer.after(self.prompt_token_ids) if detokenizer else None)
             for index, sequence in enumerate(sequences)
         ]
         self._prompt = prompt

@@ -31,10 +31,7 @@ class Detokenizer:
         self._stops: StopFinder | None = None
         if stops:
             self._stops = StopFinder(stops, codec.control_tokens, start=start, include_stop=include_stop)
-        # New tokens are decoded after some old ones, since a decoder may strip a space from the start of its text.
-        self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in skipped]
-        if _INCOMPLETE in self._decode(self._context):
-            self._context = []
+        self._context = self._context_of(prompt)
         self._pending: list[int] = []  # the tokens after the context, whose text is not complete yet
         self._num_pending_given = 0  # characters of the pending tokens that have been passed on
 
@@ -43,10 +40,11 @@ class Detokenizer:
         """The stop string that ended the text."""
         return None if self._stops is None else self._stops.stopped_by
 
-    def copy(self) -> Self:
-        """Returns a detokenizer in the same state, which advances independently."""
+    def after(self, prompt: list[int]) -> Self:
+        """Returns a detokenizer for the reply to a prompt, which shares the tables of this unused one."""
         twin = copy.copy(self)
-        twin._pending = list(self._pending)
+        twin._context = self._context_of(prompt)
+        twin._pending = []
         if self._stops is not None:
             twin._stops = self._stops.copy()
         return twin
@@ -71,6 +69,11 @@ class Detokenizer:
         if self._stops is None:
             return new_text
         return self._stops.push(new_text, may_stop=may_stop, is_final=True)
+
+    def _context_of(self, prompt: list[int]) -> list[int]:
+        """Returns the tokens after which the first are decoded, since a decoder may strip a text's first space."""
+        context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._skipped]
+        return [] if _INCOMPLETE in self._decode(context) else context
 
     def _decode_pending(self, is_final: bool) -> str:
         """Returns the characters that have been completed since the last call."""
