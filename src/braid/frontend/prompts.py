@@ -21,10 +21,11 @@ from braid.frontend.request import Request
 from braid.text import ModelText
 from braid.text.chat import ChatOptions
 from braid.text.dialect import Dialect, Start
-from braid.text.grammar import Grammar, ToolRule
+from braid.text.grammar import ToolRule
 
 if TYPE_CHECKING:
-    from braid.text.constraint import GrammarConstraint, Vocabulary
+    from braid.text.constraint import GrammarConstraint
+    from braid.text.matcher import Vocabulary
 
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"prompt_embeds": rows}. A dict may also have a "cache_salt".
 Prompt = str | Mapping[str, Any]
@@ -268,17 +269,17 @@ class PromptReader:
     def _constraint(
         self, params: SamplingParams, tool_rule: ToolRule | None, start: Start | None, token_ids: list[int]
     ) -> "GrammarConstraint":
-        from braid.text.constraint import GrammarConstraint  # few requests need llguidance
+        from braid.text.constraint import constraint_for  # few requests need llguidance
 
         codec = self.text.codec
-        grammar = Grammar(params.structured_outputs, tool_rule, codec.control_tokens)
         if start is None:  # a plain prompt, which no template has seen
             start = Dialect().start_after(codec.decode(token_ids[-_START_TOKENS:]))
-        return GrammarConstraint(self._grammar_vocabulary, grammar, start)
+        vocabulary = self._grammar_vocabulary
+        return constraint_for(vocabulary, params.structured_outputs, tool_rule, start=start, num_choices=params.n)
 
     @cached_property
     def _grammar_vocabulary(self) -> "Vocabulary":
-        from braid.text.constraint import Vocabulary
+        from braid.text.matcher import Vocabulary
 
         return Vocabulary(self.text.codec, self.vocab_size, self._eos_tokens)
 

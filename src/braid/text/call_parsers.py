@@ -1,14 +1,27 @@
-"""Parsers for what follows a tool-call marker. Arguments come out as JSON text, while they are being written."""
+"""Parsers for what follows a tool-call marker. Arguments come out as JSON text.
+
+A call is held back until it is whole, so that one that is beyond repair can come out as content instead. Only once its
+arguments are long does it stream. If it then proves broken, it is left without its closing brace.
+"""
 
 import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Set
+from functools import cache
 from typing import Literal, NamedTuple
 
-from braid.text.dialect import CALL_END, Dialect, Tools
-from braid.text.xml_values import convert, types_of
+import regex
+
+from braid.text import json_repair
+from braid.text.dialect import CALL_END, FUNCTION, PYTHON_TAG, Dialect, Tools, strict_names
+from braid.text.json_repair import JsonReader, Steps, escape
+from braid.text.source import END, Pattern, SlipError, Source
+from braid.text.xml_values import Parameters
+
+_MAX_HELD_CHARACTERS = 100  # of a call's arguments
+_INDENTED_LINE = escape("\n ")  # shows early that a value is code, and likely to be long
+
+_OBJECT = regex.compile(r"\s*\{")
 
 
 class Part(NamedTuple):
@@ -18,195 +31,172 @@ class Part(NamedTuple):
     text: str
 
 
-def partial_marker_length(text: str, *markers: str) -> int:
-    """Returns the length of the longest ending of the text that could grow into one of the markers."""
-    longest_marker = max(map(len, markers), default=0)
-    for length in range(min(len(text), longest_marker), 0, -1):
-        ending = text[-length:]
-        if any(marker.startswith(ending) for marker in markers):
-            return length
-    return 0
-
-
-class BufferedParser:
-    """A parser that holds the text that has arrived and has not yet been given out."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def _take(self, length: int) -> str:
-        """Removes that many characters from the beginning of the held text, and returns them."""
-        taken = self._text[:length]
-        self._text = self._text[length:]
-        return taken
-
-    def _take_through(self, word: str) -> str:
-        """Takes the held text up to the end of the word, which must be in it."""
-        return self._take(self._text.index(word) + len(word))
-
-
-class CallParser(BufferedParser, ABC):
+class CallParser(ABC):
     """Parses the calls that follow one marker. What turns out to be no call comes out as content.
 
-    A subclass is written as a generator, `_run`, which reads as far as it can and yields None when it needs more text.
+    A subclass is written as a generator, `_calls`, which reads as far as it can and yields when it needs more text.
     """
 
-    def __init__(self, marker: str) -> None:
-        super().__init__()
+    def __init__(self, marker: str, tools: Tools) -> None:
         self.rest: str | None = None  # the text that follows the calls, once they are over
-        self.has_call = False
-        self._opening = marker  # the text that is content after all, if no call follows it
+        self.ends_in_call = False  # whether all that has come out, since a call did, belongs to calls
+        self._source = Source(marker, len(marker))
+        self._json = JsonReader(self._source)
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        self._is_turn_over = False  # the text has ended because the model ended it
+        self._num_settled = 0  # characters of the source that whole calls account for
+        self._parts: list[Part] = []  # that have yet to be given out
+        self._held_name: str | None = None  # of the call that is held back
+        self._held_arguments = ""
         self._steps = self._run()
 
     def feed(self, text: str) -> list[Part]:
         """Adds text, and returns the parts that it settles."""
-        self._text += text
-        parts = []
-        for part in self._steps:
-            if part is None:
-                break
-            parts.append(part)
-        return parts
+        self._source.text += text
+        next(self._steps, None)
+        return self._take_parts()
 
-    def finish(self, is_complete: bool) -> list[Part]:
-        """Returns the parts that remain when the reply ends. A reply that is not complete was cut off."""
-        if self.has_call:
-            return []
-        return [Part("content", self._opening + self._text)]
+    def end(self, is_turn_over: bool) -> list[Part]:
+        """Returns the parts that remain when the reply has stopped, at the end of the turn or at a stop string."""
+        self._is_turn_over = is_turn_over
+        return self.feed(END)
+
+    def cut_off(self) -> list[Part]:
+        """Returns the parts that remain when the reply has no room left. A call that has begun stays unfinished."""
+        if self._held_name is not None:
+            self._release()
+        elif not self.ends_in_call:
+            self._give_as_content(len(self._source.text))
+        return self._take_parts()
 
     @abstractmethod
-    def _run(self) -> Iterator[Part | None]: ...
+    def _calls(self) -> Steps:
+        """Reads the calls, and what closes them. Raises `SlipError` at text that is no call."""
 
-    def _peek(self, *words: str) -> str | None:
-        """Returns the word that comes next after blanks, "" if none of them does, or None if it is too early to say."""
-        text = self._text.lstrip()
-        for word in words:
-            if text.startswith(word):
-                return word
-        if any(word.startswith(text) for word in words):
-            return None
-        return ""
+    def _run(self) -> Steps:
+        source = self._source
+        try:
+            yield from self._calls()
+        except SlipError:
+            self._held_name = None
+            self.ends_in_call = False
+            self._give_as_content(source.position)
+        self.rest = source.text[source.position :].removesuffix(END)
 
-    def _next_word(self, *words: str) -> Generator[None, None, str]:
-        """Waits until `_peek` can tell which word comes next, and returns its answer."""
-        while (word := self._peek(*words)) is None:
-            yield None
-        return word
+    def _take_parts(self) -> list[Part]:
+        parts = self._parts
+        self._parts = []
+        return parts
 
-    def _begin_call(self, name: str) -> Part:
-        self.has_call = True
-        return Part("call", name)
+    def _give_as_content(self, end: int) -> None:
+        text = self._source.text[self._num_settled : end]
+        self._parts.append(Part("content", text.replace(PYTHON_TAG, "", 1)))
 
-    def _leave(self) -> Iterator[Part | None]:
-        """Ends the calls: takes their closing marker if one follows, and hands back the rest of the text."""
-        if not self.has_call:
-            yield Part("content", self._opening)
-        elif (yield from self._next_word(CALL_END)):
-            self._take_through(CALL_END)
-        self.rest = self._text
+    def _begin_call(self, name: str) -> None:
+        self._held_name = name
+        self._held_arguments = "{"
 
+    def _write(self, arguments: str) -> None:
+        """Adds to what stands between the braces of the call's arguments."""
+        if self._held_name is None:
+            self._parts.append(Part("arguments", arguments))
+            return
+        self._held_arguments += arguments
+        if len(self._held_arguments) > _MAX_HELD_CHARACTERS or _INDENTED_LINE in self._held_arguments:
+            self._release()
 
-class _BraceScanner:
-    """Follows the nesting of a JSON object whose text is still growing."""
+    def _release(self) -> None:
+        """Gives out the call that is held back, if one is."""
+        if self._held_name is not None:
+            self._parts += [Part("call", self._held_name), Part("arguments", self._held_arguments)]
+            self._held_name = None
+            self.ends_in_call = True
 
-    _TOKEN = re.compile(r'\\.?|["{}<]', re.DOTALL)
-
-    def __init__(self) -> None:
-        self.position = 0  # of the first character that has not been scanned
-        self.depth = 0
-        self._is_in_string = False
-
-    def advance(self, text: str) -> bool:
-        """Moves to the next change of depth. Returns False if the text runs out first."""
-        while match := self._TOKEN.search(text, self.position):
-            token = match[0]
-            if token == "\\":  # an escape is read whole, and this one lacks its second character
-                self.position = match.start()
-                return False
-            self.position = match.end()
-            if token == '"':
-                self._is_in_string = not self._is_in_string
-            elif self._is_in_string:
-                continue
-            elif token == "{":
-                self.depth += 1
-                return True
-            elif token == "}":
-                self.depth -= 1
-                return True
-            elif token == "<":  # a tag ends an object that lacks a brace, and is no part of it
-                self.position = match.start()
-                self.depth = 0
-                return True
-        self.position = len(text)
-        return False
+    def _end_call(self) -> None:
+        self._release()
+        self._write("}")
+        self._num_settled = self._source.position
 
 
 class _JsonCalls(CallParser):
-    """Parses one {"name": ..., "arguments": {...}}, or a list of them."""
+    """Parses {"name": ..., "arguments": {...}}, or several of them, in a list or not."""
 
-    _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-    _ARGUMENTS_DEPTH = 2  # inside the call's object and that of its arguments
+    _ARGUMENTS_KEYS = ("arguments", "parameters")
+    _LIST = regex.compile(r"\s*\[")
+    _NEXT_OBJECT = regex.compile(r"\s*[,;]?\s*(\{)")
+    _LIST_END = regex.compile(r"\s*,?\s*\]")
+    _UNCLOSED_END = regex.compile(rf"\s*[\]{END}]")  # what follows a call that lacks its last brace
+    _CLOSING = regex.compile(rf"[\s}}]*{CALL_END}")
 
-    def _run(self) -> Iterator[Part | None]:
-        separators: tuple[str, ...] = ("[",)  # those that may come next
-        while word := (yield from self._next_word("{", *separators)):
-            if word == "{":
-                length = yield from self._object()
-                if length == 0:
-                    break
-                self._take(length)
-                separators = (",", "]")
+    def __init__(self, marker: str, tools: Tools, dialect: Dialect) -> None:
+        super().__init__(marker, tools)
+        self._is_announced = marker.strip() not in ("", PYTHON_TAG)  # the marker says that a call follows
+        self._strict_names = strict_names(tools)
+        self._strict_head = regex.compile(dialect.json_head(self._strict_names))
+
+    def _calls(self) -> Steps:
+        source = self._source
+        is_list = yield from source.take(self._LIST)
+        yield from source.expect(_OBJECT)
+        yield from self._object(is_marked=self._is_announced)
+        while (yield from source.take(self._NEXT_OBJECT)):
+            yield from self._object(is_marked=self._is_announced and is_list is not None)
+        if is_list:
+            yield from source.take(self._LIST_END)
+        yield from source.take(self._CLOSING)
+
+    def _object(self, is_marked: bool) -> Steps:
+        """Reads a call from after its opening brace. Its arguments can stream if its name comes before them."""
+        source = self._source
+        start = source.position - len("{")
+        members: dict[str, str] = {}  # as JSON, but for arguments that have been written already
+        name: str | None = None  # once the call has begun
+        while (key := (yield from self._json.key())) is not None:
+            if key in members or (name and key in self._ARGUMENTS_KEYS):
+                raise SlipError
+            if key in self._ARGUMENTS_KEYS and "name" in members and (yield from source.take(_OBJECT)):
+                name = self._checked_name(members, start, is_marked)
+                self._begin_call(name)
+                yield from self._json.members(self._write)
             else:
-                self._opening += self._take_through(word)
-                separators = ()
-                if word == "]":
-                    break
-        yield from self._leave()
-
-    def _object(self) -> Generator[Part | None, None, int]:
-        """Parses the object that the text begins with, and returns its length, or 0 if it is no call.
-
-        The arguments stream if the name comes before them. Otherwise the call comes out once the object is whole.
-        """
-        scanner = _BraceScanner()
-        has_begun = False
-        unsent: int | None = None  # while the arguments stream, where the text that has not been given out starts
-        while True:
-            if not scanner.advance(self._text):
-                if unsent is not None:
-                    yield Part("arguments", self._text[unsent : scanner.position])
-                    unsent = scanner.position
-                yield None
-                continue
-            end = scanner.position
-            if not has_begun and scanner.depth == self._ARGUMENTS_DEPTH:
-                head = self._HEAD.fullmatch(self._text, 0, end)
-                if head:
-                    has_begun = True
-                    unsent = end - len("{")
-                    yield self._begin_call(head[1])
-            if unsent is not None and scanner.depth < self._ARGUMENTS_DEPTH:
-                yield Part("arguments", self._text[unsent:end])
-                unsent = None
-            if scanner.depth == 0:
+                members[key] = yield from self._json.whole_value()
+            if name and (yield from source.peek(self._UNCLOSED_END)):
                 break
-        if has_begun:
-            return end
-        is_call = yield from self._whole_call(self._text[:end])
-        return end if is_call else 0
+        if name is None:
+            name = self._checked_name(members, start, is_marked)
+            arguments = self._late_arguments(members)
+            self._begin_call(name)
+            self._write(arguments[1:-1])
+        elif (members.keys() - {"name", "type", "id"}) & Parameters(self._schemas.get(name)).names:
+            raise SlipError  # a brace in the wrong place has left arguments outside
+        self._end_call()
 
-    def _whole_call(self, text: str) -> Generator[Part, None, bool]:
-        """Yields the call that a whole JSON object spells, and returns whether it spells one."""
-        with suppress(ValueError, RecursionError):
-            call = json.loads(text)
-            name = call.get("name")
-            if isinstance(name, str) and name:
-                arguments = call.get("arguments", call.get("parameters")) or {}
-                yield self._begin_call(name)
-                yield Part("arguments", arguments if isinstance(arguments, str) else json.dumps(arguments))
-                return True
-        return False
+    def _checked_name(self, members: dict[str, str], start: int, is_marked: bool) -> str:
+        """Returns the name of the function that the object at `start` calls."""
+        name = json.loads(members.get("name", "null"))
+        if not isinstance(name, str) or not name:
+            raise SlipError
+        if not self._is_announced and name not in self._schemas:
+            raise SlipError
+        # Without a marker before it, only this head has made the constraint hold the call to its schema.
+        if not is_marked and name in self._strict_names and not self._strict_head.match(self._source.text, start):
+            raise SlipError
+        return name
+
+    def _late_arguments(self, members: dict[str, str]) -> str:
+        """Returns arguments that came before the name, as a string, or not at all, as a JSON object."""
+        given = [members[key] for key in self._ARGUMENTS_KEYS if key in members]
+        if not given and (not self._is_announced or members.keys() - {"name", "type", "id"}):
+            raise SlipError
+        text = given[0] if given else "{}"
+        if text.startswith('"'):
+            text = json.loads(text).strip() or "{}"
+        if text in ("null", "[]"):
+            return "{}"
+        text = json_repair.repair(text)
+        if not text.startswith("{"):
+            raise SlipError
+        return text
 
 
 class _XmlCall(CallParser):
@@ -215,118 +205,99 @@ class _XmlCall(CallParser):
     Values are plain text, and take their types from the tool's schema.
     """
 
-    _FUNCTION = "<function="
-    _FUNCTION_END = "</function>"
-    _PARAMETER = "<parameter="
-    _PARAMETER_END = "</parameter>"
-    _AFTER_PARAMETER = (_PARAMETER, _FUNCTION_END, CALL_END)
+    _FUNCTION = regex.compile(rf"\s*{FUNCTION}")
+    _NAME = regex.compile(r"([^<>\n]++)>")
+    _PARAMETER = regex.compile(r"\s*<parameter=")
+    _FUNCTION_END = regex.compile(r"\s*</function>")
+    _UNCLOSED_END = regex.compile(rf"\s*(?:</?tool_call>|{FUNCTION})")  # what follows a function that lacks its end
+    _TEXT_END = regex.compile(rf"\s*{END}")
+    _CLOSING = regex.compile(rf"\s*{CALL_END}")
+    _PLAIN_RUN = regex.compile(rf"[^<\n{END}]+")
 
     def __init__(self, marker: str, tools: Tools, padding: str) -> None:
-        super().__init__(marker)
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        super().__init__(marker, tools)
+        self._is_bare = marker.endswith(FUNCTION)
         self._padding = padding
-        self._is_in_function = False
-        self._is_in_value = False
 
-    def finish(self, is_complete: bool) -> list[Part]:
-        """Closes a call in which the model ended its turn, since the model has only forgotten the closing tags."""
-        if not self._is_in_function:
-            return super().finish(is_complete)
-        if not is_complete:
-            return []
-        self._text = self._text.rstrip()
-        missing_tags = self._FUNCTION_END
-        if self._is_in_value and not self._text.endswith(self._PARAMETER_END):
-            missing_tags = self._PARAMETER_END + missing_tags
-        return [part for part in self.feed(missing_tags) if part.kind == "arguments"]
-
-    def _run(self) -> Iterator[Part | None]:
-        if (yield from self._next_word(self._FUNCTION)):
-            name = yield from self._tag_name(self._FUNCTION)
-            if name:
-                yield from self._function(name)
-        yield from self._leave()
-
-    def _tag_name(self, tag: str) -> Generator[None, None, str]:
-        """Takes the tag that comes next, and returns its name. A tag with no name is left where it is."""
-        while not (match := re.match(rf"\s*{tag}([^>\n]*)([>\n])", self._text)):
-            yield None
-        name = match[1].strip()
-        if not name or match[2] != ">":
-            return ""
-        self._take(match.end())
-        return name
-
-    def _function(self, name: str) -> Iterator[Part | None]:
-        """Yields the call, and its parameters as the text of one JSON object."""
-        yield self._begin_call(name)
-        self._is_in_function = True
-        yield Part("arguments", "{")
-        separator = ""
-        while (tag := (yield from self._next_word(*self._AFTER_PARAMETER))) == self._PARAMETER:
-            key = yield from self._tag_name(tag)
-            if not key:
-                break
-            yield Part("arguments", f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            separator = ", "
-            self._is_in_value = True
-            yield from self._value(types_of(self._schemas.get(name), key))
-            self._is_in_value = False
-        self._is_in_function = False
-        yield Part("arguments", "}")
-        if tag == self._FUNCTION_END:
-            self._take_through(tag)
-
-    def _value(self, types: set[str]) -> Iterator[Part | None]:
-        """Yields a value as JSON. One that can only be a string streams, and any other waits until it is whole."""
-        if types == {"string"}:
-            yield Part("arguments", '"')
-            for piece in self._value_pieces():
-                if piece is None:
-                    yield None
-                else:
-                    yield Part("arguments", json.dumps(piece, ensure_ascii=False)[1:-1])  # without its quotes
-            yield Part("arguments", '"')
+    def _calls(self) -> Steps:
+        source = self._source
+        if not self._is_bare:
+            yield from source.expect(self._FUNCTION)
+        spelling = (yield from source.expect(self._NAME))[1]
+        name = spelling.strip()
+        if not name or (self._is_bare and spelling not in self._schemas):
+            raise SlipError
+        self._begin_call(name)
+        if (yield from source.take(_OBJECT)):
+            yield from self._json.members(self._write)
         else:
-            pieces = []
-            for piece in self._value_pieces():
-                if piece is None:
-                    yield None
-                else:
-                    pieces.append(piece)
-            yield Part("arguments", json.dumps(convert("".join(pieces), types), ensure_ascii=False))
+            yield from self._parameters(Parameters(self._schemas.get(name)))
+        yield from self._function_end()
+        self._end_call()
+        yield from source.take(self._CLOSING)
 
-    def _value_pieces(self) -> Iterator[str | None]:
-        """Takes a value and its closing tag. Yields the value's text in pieces, and None when it needs more.
+    def _function_end(self) -> Steps:
+        """Takes the function's closing tag, or makes sure that the model has only forgotten it."""
+        source = self._source
+        if (yield from source.take(self._FUNCTION_END)) or (yield from source.peek(self._UNCLOSED_END)):
+            return
+        if not self._is_turn_over or not (yield from source.peek(self._TEXT_END)):
+            raise SlipError
 
-        A closing tag counts only before another tag of the call, so that a value can spell one.
-        """
-        while not self._text:
-            yield None
-        self._text = self._text.removeprefix(self._padding)
-        endings = (self._padding + self._PARAMETER_END, self._PARAMETER_END)
-        while True:
-            tag_start = self._text.find(self._PARAMETER_END)
-            if tag_start < 0:
-                yield self._take(len(self._text) - partial_marker_length(self._text, *endings))
-                yield None
-                continue
-            piece = self._take(len(self._text[:tag_start].removesuffix(self._padding)))
-            ending = self._take_through(self._PARAMETER_END)
-            next_tag = self._peek(*self._AFTER_PARAMETER)
-            if next_tag is None:  # it is too early to say, so the ending is read again
-                self._text = ending + self._text
-                yield piece
-                yield None
-            elif next_tag:
-                yield piece
-                return
+    def _parameters(self, parameters: Parameters) -> Steps:
+        """Writes the parameters as members. A value that can only be text streams, and any other waits until whole."""
+        source = self._source
+        unseen = set(parameters.names)
+        separator = ""
+        while (yield from source.take(self._PARAMETER)):
+            key = (yield from source.expect(self._NAME))[1].strip()
+            unseen.discard(key)
+            head = f'{separator}"{escape(key)}": '
+            if parameters.is_text(key):
+                self._write(f'{head}"')
+                yield from self._value(lambda text: self._write(escape(text)), unseen)
+                self._write('"')
             else:
-                yield piece + ending
+                pieces: list[str] = []
+                yield from self._value(pieces.append, unseen)
+                value = parameters.as_json(key, "".join(pieces))
+                if value is None:
+                    continue
+                self._write(head + value)
+            separator = ", "
+
+    def _value(self, write: json_repair.Write, unseen: Set[str]) -> Steps:
+        """Takes a value and its closing tag, and writes the value's text. `unseen` are the keys that may follow."""
+        source = self._source
+        ending = _value_ending(self._padding)
+        yield from source.take(regex.compile(self._padding))
+        while True:
+            if run := (yield from source.take_run(self._PLAIN_RUN)):
+                write(run)
+                continue
+            match = yield from source.peek(ending)
+            if match and (match["key"] is None or match["key"] in unseen):
+                source.position = match.start("next")
+                return
+            write(source.take_character())
+
+
+@cache
+def _value_ending(padding: str) -> Pattern:
+    """Returns the pattern that ends an XML value, and whose group "next" is what follows the value.
+
+    A closing tag counts only before another tag of the call, so that a value can spell one. Where the model forgot it,
+    the value ends with the call or at the next parameter. `grammar.py` keeps all of these out of a constrained value.
+    """
+    line_start = padding or r"\n?"
+    closed = rf"(?:{padding})?</parameter>(?P<next>\s*(?:<parameter=|</function>|</?tool_call>|{FUNCTION}|{END}))"
+    call_end = rf"</function>\s*(?:</?tool_call>|{FUNCTION}|{END})|{CALL_END}\s*(?:<tool_call>|{END})|{END}"
+    next_parameter = r"<parameter=(?P<key>[^<>\n]++)>"
+    return regex.compile(rf"{closed}|\n?(?P<next>{call_end})|{line_start}(?P<next>{next_parameter})")
 
 
 def parser_for(dialect: Dialect, tools: Tools, marker: str) -> CallParser:
     """Returns a parser for the dialect's calls. `marker` is the text that began them."""
     if dialect.call_form == "xml":
         return _XmlCall(marker, tools, dialect.padding)
-    return _JsonCalls(marker)
+    return _JsonCalls(marker, tools, dialect)

@@ -1,54 +1,19 @@
-"""Holds a reply to a grammar, with llguidance.
+"""Holds a reply to a grammar: its whole answer, or each call that opens in free text."""
 
-The grammar binds from the answer's first token. Reasoning is free, except that the turn cannot end inside it.
-"""
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-import copy
-from collections.abc import Set
-from typing import NamedTuple, Self
+import regex
+from llguidance import LLMatcher
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-
-from braid.core.arithmetic import round_up
-from braid.errors import BraidError
-from braid.text.codec import Codec
+from braid.config.sampling_params import StructuredOutputsParams
 from braid.text.dialect import THINK, THINK_END, Start
-from braid.text.grammar import Grammar
+from braid.text.grammar import Grammar, ToolRule
+from braid.text.matcher import Budget, Vocabulary
 
-_MASK_WORD_BITS = 32  # llguidance's masks have a bit for each token, in whole words of this size
-_MAX_ERROR_CHARACTERS = 300
 _THINK_BYTES = THINK.encode()
 _THINK_END_BYTES = THINK_END.encode()
-
-
-class Vocabulary:
-    """A vocabulary as llguidance takes it. Building one takes up to a second."""
-
-    def __init__(self, codec: Codec, size: int, eos_tokens: Set[int]) -> None:
-        if not eos_tokens:
-            raise BraidError("structured outputs need an end-of-sequence token, and this model names none")
-        self._codec = codec
-        self.eos_tokens = eos_tokens
-        self.mask_without_eos = _mask_without(eos_tokens, size)
-
-        # `TokenizerWrapper` reads these four attributes, and calls the object to encode text.
-        self.tokens = [codec.bytes_of(token) for token in range(size)]
-        self.special_token_ids = sorted(token for token in codec.control_tokens.values() if token < size)
-        self.eos_token_id = min(eos_tokens)
-        self.bos_token_id = None
-        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(eos_tokens))
-
-    def __call__(self, text: str) -> list[int]:
-        return self._codec.encode(text, add_special_tokens=False, split_special_tokens=True)
-
-
-def _mask_without(tokens: Set[int], vocab_size: int) -> bytes:
-    """Returns the mask that allows all tokens but these."""
-    num_bits = round_up(vocab_size, _MASK_WORD_BITS)
-    bits = (1 << num_bits) - 1
-    for token in tokens:
-        bits &= ~(1 << token)
-    return bits.to_bytes(num_bits // 8, "little")
+_QUOTED_OR_BLANK = regex.compile(rb'("[^"]*"?|=[^>]*)|\s+')  # the group has what may be a name, with blanks of its own
 
 
 class _State(NamedTuple):
@@ -56,98 +21,224 @@ class _State(NamedTuple):
 
     phase: Start
     text: bytes = b""  # while it thinks, its last bytes; while it is open, all of them
-    has_reasoned: bool = False  # whether the answer comes after reasoning
+    matcher: LLMatcher | None = None  # the one that binds now
+    opening: bytes = b""  # the end of the text, as far as it could grow into the opening of a call
+
+    def after(self, text: bytes) -> "_State":
+        """Returns the state with the phase that follows more text."""
+        if self.phase == "answer":
+            return self
+        text = self.text + text
+        if self.phase == "open" and not text.lstrip().startswith(_THINK_BYTES):
+            is_undecided = _THINK_BYTES.startswith(text.lstrip())
+            return self._replace(phase="open" if is_undecided else "answer", text=text.lstrip())
+        if _THINK_END_BYTES in text:
+            return self._replace(phase="answer", text=b"")
+        return self._replace(phase="thinking", text=text[-len(_THINK_END_BYTES) :])
+
+
+class _Rules(ABC):
+    """How the states of a request's replies follow each other. Its choices share it."""
+
+    def __init__(self, vocabulary: Vocabulary, budget: Budget) -> None:
+        self.vocabulary = vocabulary
+        self.budget = budget
+
+    @abstractmethod
+    def first_state(self) -> _State:
+        """Returns the state in which a reply starts, with a matcher of its own if one binds."""
+
+    @abstractmethod
+    def after(self, state: _State, token: int) -> _State:
+        """Returns the state after a token, which the state's matcher has consumed."""
+
+    @abstractmethod
+    def free_mask(self, state: _State) -> bytes:
+        """Returns the mask of a state in which no matcher binds."""
+
+
+class _WholeAnswer(_Rules):
+    """The grammar binds from the answer's first token. Reasoning is free, except that the turn cannot end inside it."""
+
+    def __init__(self, vocabulary: Vocabulary, budget: Budget, grammar: Grammar, *, answer: str, start: Start) -> None:
+        super().__init__(vocabulary, budget)
+        self._start = start
+        self._direct: LLMatcher | None = None  # for a reply that answers at once
+        self._reasoned: LLMatcher | None = None  # for the answer after reasoning
+        if start == "answer":
+            self._direct = budget.compile(grammar.starting_with(answer))
+        elif start == "open":
+            self._direct = budget.compile(grammar.starting_with(f"{grammar.marker(THINK)} | {answer}"))
+        if start != "answer":
+            self._reasoned = budget.compile(grammar.starting_with(rf'"\n"? "\n"? {answer}'))
+
+    def first_state(self) -> _State:
+        return _State(self._start, matcher=self._direct.deep_copy() if self._direct else None)
+
+    def after(self, state: _State, token: int) -> _State:
+        following = state.after(self.vocabulary.texts[token])
+        if following.phase == "thinking":
+            return following._replace(matcher=None)
+        if following.matcher is None and self._reasoned:
+            return following._replace(matcher=self._reasoned.deep_copy())
+        return following
+
+    def free_mask(self, state: _State) -> bytes:
+        return self.vocabulary.mask_without_eos
+
+
+class _OpenedCalls(_Rules):
+    """Text is free, and the grammar binds from where a call opens to where it ends.
+
+    That holds in the reasoning too, since calls that end it are taken as calls.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, budget: Budget, grammar: Grammar, *, rule: ToolRule, start: Start
+    ) -> None:
+        super().__init__(vocabulary, budget)
+        self._start = start
+        self._opening = regex.compile(rule.call_opening().encode())
+        self._unopened = budget.compile(grammar.starting_with(grammar.opened_call(rule)))
+        self._masks: dict[bytes, bytes] = {}  # by `_State.opening`
+        self.free_mask(self.first_state())
+
+    def first_state(self) -> _State:
+        return _State(self._start)
+
+    def after(self, state: _State, token: int) -> _State:
+        new_text = self.vocabulary.texts[token]
+        following = state.after(new_text)
+        matcher = state.matcher
+        if matcher is not None:
+            has_left_reasoning = state.phase == "thinking" and following.phase == "answer"
+            if not has_left_reasoning and not matcher.is_accepting():
+                return following
+        text = state.opening + new_text
+        matcher = None
+        if state.matcher is None and (tokens := self._opened(text)):
+            matcher = self._unopened.deep_copy()
+            matcher.consume_tokens(tokens)
+            if not matcher.is_accepting():
+                self.budget.check(matcher)
+                return following._replace(matcher=matcher, opening=b"")
+        return following._replace(matcher=None, opening=self._unfinished_opening(text))
+
+    def free_mask(self, state: _State) -> bytes:
+        """Returns the mask without the tokens that would open a call and at once break it, or b"" if there are none."""
+        if state.opening not in self._masks:
+            texts = self.vocabulary.texts
+            ruled_out = set()
+            for token in self.vocabulary.opening_tokens:
+                tokens = self._opened(state.opening + texts[token])
+                if tokens and self._unopened.validate_tokens(tokens) < len(tokens):
+                    ruled_out.add(token)
+            self._masks[state.opening] = self.vocabulary.mask_without(ruled_out) if ruled_out else b""
+        return self._masks[state.opening]
+
+    def _opened(self, text: bytes) -> list[int]:
+        """Returns the text from the opening of a call on, as tokens for the grammar, or none if no call opens."""
+        match = self._opening.search(text)
+        if match is None:
+            return []
+        return self.vocabulary.spell(_without_blanks(match[0]) + text[match.end() :])
+
+    def _unfinished_opening(self, text: bytes) -> bytes:
+        """Returns the longest ending of a text that could grow into the opening of a call."""
+        for match in self._opening.finditer(text, partial=True):
+            if match.partial:
+                return _without_blanks(match[0])
+        return b""
+
+
+def _without_blanks(opening: bytes) -> bytes:
+    return _QUOTED_OR_BLANK.sub(rb"\1", opening)
 
 
 class GrammarConstraint:
     """Says which tokens may come next in one reply. It is the engine's `Constraint`."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: Grammar, start: Start) -> None:
-        self._vocabulary = vocabulary
-        self._state = _State(start)
-        self._direct: LLMatcher | None = None  # for a reply that answers at once
-        self._reasoned: LLMatcher | None = None  # for the answer after reasoning
-        if start == "answer":
-            self._direct = self._compile(grammar.starting_with("answer"))
-        elif start == "open":
-            self._direct = self._compile(grammar.starting_with(f"{grammar.marker(THINK)} | answer"))
-        if start != "answer":
-            self._reasoned = self._compile(grammar.starting_with(r'"\n"? "\n"? answer'))
+    def __init__(self, rules: _Rules) -> None:
+        self._rules = rules
+        self._state: _State | None = None  # until the reply begins, so that a choice that waits has no matcher
 
-    def copy(self) -> Self:
-        """Returns a constraint in the same state, which advances independently."""
-        twin = copy.copy(self)
-        if self._direct:
-            twin._direct = self._direct.deep_copy()
-        if self._reasoned:
-            twin._reasoned = self._reasoned.deep_copy()
-        return twin
+    def copy(self) -> "GrammarConstraint":
+        """Returns the constraint of another of the request's choices, at the start of its reply."""
+        return GrammarConstraint(self._rules)
 
     def advance(self, token: int) -> None:
         """Takes the reply's next token."""
-        if matcher := self._matcher(self._state):
-            matcher.consume_token(token)
-        self._state = self._after(self._state, token)
+        budget = self._rules.budget
+        if budget.failure:
+            return
+        with budget.spending():
+            state = self._current_state()
+            if state.matcher is not None:
+                state.matcher.consume_token(token)
+                budget.check(state.matcher)
+            self._state = self._rules.after(state, token)
 
     def allowed(self, drafts: list[int]) -> tuple[bytes, bool]:
         """Returns the mask of the tokens that may follow these drafts, and whether nothing is left but to end.
 
-        The mask is empty if no reply goes on after the drafts. The constraint is left as it was.
+        The mask is empty if any token may, or if no reply goes on after the drafts. The constraint is left as it was.
         """
-        state = self._state
+        budget = self._rules.budget
+        if not budget.failure:
+            with budget.spending():
+                result = self._allowed(drafts)
+            if not budget.failure:
+                return result
+        return bytes(len(self._rules.vocabulary.mask_without_eos)), True  # allows no token, so the sequence fails
+
+    def error(self) -> str:
+        """Returns why no token is allowed, or "" if the grammar has not failed."""
+        return self._rules.budget.failure
+
+    def _current_state(self) -> _State:
+        if self._state is None:
+            self._state = self._rules.first_state()
+        return self._state
+
+    def _allowed(self, drafts: list[int]) -> tuple[bytes, bool]:
+        rules = self._rules
+        state = self._current_state()
         advanced = []  # a matcher for each draft that it has consumed
         try:
             for token in drafts:
-                if matcher := self._matcher(state):
-                    if token in self._vocabulary.eos_tokens or not matcher.try_consume_tokens([token]):
+                if token in rules.vocabulary.eos_tokens:
+                    return b"", False
+                if state.matcher is not None:
+                    if not state.matcher.try_consume_tokens([token]):
                         return b"", False
-                    advanced.append(matcher)
-                state = self._after(state, token)
-            matcher = self._matcher(state)
-            if matcher is None:
-                return self._vocabulary.mask_without_eos, False
-            mask = matcher.compute_bitmask()
-            if matcher.is_error():
-                mask = bytes(len(mask))  # allows no token, so the sequence fails
-            return mask, matcher.is_stopped()
+                    advanced.append(state.matcher)
+                elif not _allows(rules.free_mask(state), token):
+                    return b"", False
+                state = rules.after(state, token)
+            if state.matcher is None:
+                return rules.free_mask(state), False
+            return rules.budget.mask(state.matcher), state.matcher.is_stopped()
         finally:
             for matcher in reversed(advanced):
                 matcher.rollback(1)
 
-    def error(self) -> str:
-        """Returns why no token is allowed, or "" if no matcher has failed."""
-        failed = [matcher for matcher in (self._direct, self._reasoned) if matcher and matcher.is_error()]
-        return " ".join(map(_error_of, failed))
 
-    def _compile(self, source: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary.compiled, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # some faults show only in the first mask
-        if matcher.is_error():
-            raise BraidError(f"the schema or grammar cannot be used: {_error_of(matcher)}")
-        return matcher
-
-    def _matcher(self, state: _State) -> LLMatcher | None:
-        """Returns the matcher that binds in this state. None binds during reasoning."""
-        if state.phase == "thinking":
-            return None
-        return self._reasoned if state.has_reasoned else self._direct
-
-    def _after(self, state: _State, token: int) -> _State:
-        """Returns the state that follows a token."""
-        if state.phase == "answer":
-            return state
-        text = state.text + self._vocabulary.tokens[token]
-        if state.phase == "thinking":
-            if _THINK_END_BYTES in text:
-                return _State("answer", has_reasoned=True)
-            return _State("thinking", text[-len(_THINK_END_BYTES) :])
-        if text == _THINK_BYTES:
-            return _State("thinking")
-        if _THINK_BYTES.startswith(text):
-            return _State("open", text)
-        return _State("answer")
+def _allows(mask: bytes, token: int) -> bool:
+    return not mask or mask[token // 8] & (1 << token % 8) != 0
 
 
-def _error_of(matcher: LLMatcher) -> str:
-    return matcher.get_error()[:_MAX_ERROR_CHARACTERS]
+def constraint_for(
+    vocabulary: Vocabulary,
+    outputs: StructuredOutputsParams | None,
+    calls: ToolRule | None,
+    *,
+    start: Start,
+    num_choices: int,
+) -> GrammarConstraint:
+    """Returns the constraint of a request that has a structured output, a rule for its calls, or both."""
+    grammar = Grammar(vocabulary.control_tokens)
+    budget = Budget(vocabulary, num_choices)
+    if outputs is None and calls is not None and not calls.is_required:
+        return GrammarConstraint(_OpenedCalls(vocabulary, budget, grammar, rule=calls, start=start))
+    answer = grammar.answer(outputs, calls)
+    return GrammarConstraint(_WholeAnswer(vocabulary, budget, grammar, answer=answer, start=start))

@@ -3,8 +3,20 @@
 import re
 from collections.abc import Iterator
 
-from braid.text.call_parsers import BufferedParser, CallParser, Part, parser_for, partial_marker_length
-from braid.text.dialect import CALL, CALL_END, CALL_LIST, THINK, THINK_END, Dialect, Start, Tools
+from braid.text.call_parsers import CallParser, Part, parser_for
+from braid.text.dialect import (
+    CALL,
+    CALL_END,
+    FUNCTION,
+    PYTHON_TAG,
+    RESPONSE,
+    RESPONSE_END,
+    THINK,
+    THINK_END,
+    Dialect,
+    Start,
+    Tools,
+)
 
 # These patterns recognise calls inside the reasoning. Their repeats are possessive, so they never backtrack.
 _UNCLOSED_CALL = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
@@ -20,7 +32,7 @@ def _may_end_in_calls(text: str) -> bool:
     rest = text[calls.end() :] if calls else text
     if rest.startswith(CALL):
         after_marker = rest.removeprefix(CALL).lstrip()
-        return "<function=".startswith(after_marker) or re.fullmatch(_UNCLOSED_CALL, rest, re.DOTALL) is not None
+        return FUNCTION.startswith(after_marker) or re.fullmatch(_UNCLOSED_CALL, rest, re.DOTALL) is not None
     return CALL.startswith(rest) or THINK_END.startswith(rest) or rest.rstrip() == THINK_END
 
 
@@ -28,12 +40,24 @@ def _call_markers(dialect: Dialect, tools: Tools) -> tuple[str, ...]:
     """Returns the markers that begin calls in an answer."""
     if not tools:
         return ()
-    if dialect.call_form == "json_list":
-        return (CALL, CALL_LIST)
-    return (CALL,)
+    if dialect.call_form == "xml":
+        return (*dialect.call_markers, FUNCTION)
+    if dialect.call_form == "bare_json":
+        return (*dialect.call_markers, PYTHON_TAG)
+    return dialect.call_markers
 
 
-class ReplyParser(BufferedParser):
+def _partial_marker_length(text: str, *markers: str) -> int:
+    """Returns the length of the longest ending of the text that could grow into one of the markers."""
+    longest_marker = max(map(len, markers), default=0)
+    for length in range(min(len(text), longest_marker), 0, -1):
+        ending = text[-length:]
+        if any(marker.startswith(ending) for marker in markers):
+            return length
+    return 0
+
+
+class ReplyParser:
     """Parses one reply.
 
     Its state is "open" until it knows whether the reply begins with reasoning, then "thinking" or "answer". From a call
@@ -41,12 +65,14 @@ class ReplyParser(BufferedParser):
     """
 
     def __init__(self, dialect: Dialect, start: Start, tools: Tools) -> None:
-        super().__init__()
+        self._text = ""  # that has arrived, and has not been given out
         self._dialect = dialect
         self._tools = tools
         self._call_markers = _call_markers(dialect, tools)
         self._state: Start | CallParser = start
         self._is_in_call_in_reasoning = False
+        self._has_answer_begun = False
+        self._is_in_wrapped_answer = False
         self._blanks_to_drop = "\n" if start == "thinking" else ""  # from the beginning of the text that comes next
 
     @property
@@ -60,15 +86,33 @@ class ReplyParser(BufferedParser):
             return []
         return [part for part in self._parse(is_final=False) if part.text]
 
-    def finish(self, is_complete: bool) -> list[Part]:
-        """Returns the parts that remain. A reply that is not complete was cut off, and leaves its call unfinished."""
+    def finish(self, is_complete: bool, *, by_stop_string: bool = False) -> list[Part]:
+        """Returns the parts that remain. A reply that is not complete was cut off, and leaves its call unfinished.
+
+        A call that a stop string has ended lacks more than its closing tags, for all that is known.
+        """
         parts: list[Part] = []
         if self.is_thinking and is_complete:
             parts += self._calls_in_reasoning()
         parts += self._parse(is_final=True)
-        if isinstance(self._state, CallParser):
-            parts += self._state.finish(is_complete)
+        while isinstance(parser := self._state, CallParser):
+            if not is_complete:
+                parts += parser.cut_off()
+                break
+            parts += parser.end(is_turn_over=not by_stop_string)
+            self._leave_calls(parser)
+            parts += self._parse(is_final=True)
         return [part for part in parts if part.text]
+
+    def _take(self, length: int) -> str:
+        """Removes that many characters from the beginning of the held text, and returns them."""
+        taken = self._text[:length]
+        self._text = self._text[length:]
+        return taken
+
+    def _take_through(self, word: str) -> str:
+        """Takes the held text up to the end of the word, which must be in it."""
+        return self._take(self._text.index(word) + len(word))
 
     def _parse(self, is_final: bool) -> Iterator[Part]:
         """Parses until a pass neither takes text nor changes the state. `is_final` says that no more text will come."""
@@ -81,6 +125,10 @@ class ReplyParser(BufferedParser):
             length = len(self._text)
             if isinstance(state, CallParser):
                 yield from self._parse_calls(state)
+            elif state == "answer" and not self._has_answer_begun:
+                self._begin_answer(is_final)
+                if self._has_answer_begun:
+                    continue
             elif state == "answer":
                 yield self._parse_answer(is_final)
             elif state == "thinking":
@@ -109,7 +157,7 @@ class ReplyParser(BufferedParser):
         elif is_final:
             return self._take(len(self._text)), None
         else:
-            end = len(self._text) - partial_marker_length(self._text, *markers)
+            end = len(self._text) - _partial_marker_length(self._text, *markers)
         return self._take(len(self._text[:end].rstrip(blanks))), marker
 
     def _decide_start(self, is_final: bool) -> None:
@@ -154,17 +202,43 @@ class ReplyParser(BufferedParser):
             self._text = ""
         return parts
 
+    def _begin_answer(self, is_final: bool) -> None:
+        """Looks for what only an answer's beginning can be, once the text shows it: a wrapping tag or a bare call."""
+        text = self._text.lstrip()
+        may_be_wrapped = self._dialect.wraps_answer
+        may_be_call = self._dialect.call_form == "bare_json" and bool(self._tools)
+        if may_be_wrapped and text.startswith(RESPONSE):
+            self._enter("answer", text.removeprefix(RESPONSE), blanks_to_drop="\n")
+            self._is_in_wrapped_answer = True
+        elif may_be_call and text.startswith(("{", "[")):
+            self._state = parser_for(self._dialect, self._tools, self._take(len(self._text) - len(text)))
+        elif not is_final and ((may_be_wrapped and RESPONSE.startswith(text)) or (may_be_call and not text)):
+            return
+        self._has_answer_begun = True
+
     def _parse_answer(self, is_final: bool) -> Part:
-        """Takes content, up to a marker that begins calls."""
-        blanks = " \n" if self._call_markers else ""
-        text, marker = self._take_until(self._call_markers, blanks, is_final)
-        if marker:
+        """Takes content, up to a marker that begins calls or ends the answer."""
+        markers = self._call_markers
+        if self._is_in_wrapped_answer:
+            markers += (RESPONSE_END,)
+        blanks = " \n" if markers else ""
+        text, marker = self._take_until(markers, blanks, is_final)
+        if marker == RESPONSE_END:
+            if self._text.strip() != RESPONSE_END:  # text follows it, so it belongs to the answer
+                text += self._take_through(marker)
+            elif is_final:
+                self._text = ""
+        elif marker:
             self._state = parser_for(self._dialect, self._tools, self._take_through(marker))
         return Part("content", text)
 
     def _parse_calls(self, parser: CallParser) -> list[Part]:
-        """Hands the text to the parser of the calls, and goes back to the answer when they are over."""
+        """Hands the text to the parser of the calls."""
         parts = parser.feed(self._take(len(self._text)))
-        if parser.rest is not None:
-            self._enter("answer", parser.rest, blanks_to_drop=" \n" if parser.has_call else "")
+        self._leave_calls(parser)
         return parts
+
+    def _leave_calls(self, parser: CallParser) -> None:
+        """Goes back to the answer if the calls are over."""
+        if parser.rest is not None:
+            self._enter("answer", parser.rest, blanks_to_drop=" \n" if parser.ends_in_call else "")

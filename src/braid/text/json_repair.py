@@ -1,0 +1,164 @@
+"""Reads JSON as models write it, and writes it out as valid JSON while it arrives.
+
+These slips are repaired: control characters, unknown escapes and pairs of unescaped quotes in a string; Python's
+quotes, words and tuples; keys without quotes; a comma too many, or too few between members; and brackets that are still
+open at a call's closing tag. Any other raises `SlipError`.
+"""
+
+import json
+from collections.abc import Callable, Generator
+from typing import Any
+
+import regex
+
+from braid.text.dialect import CALL_END
+from braid.text.source import END, SlipError, Source
+
+Steps = Generator[None, None, None]
+Write = Callable[[str], None]
+
+_MAX_DEPTH = 128
+_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_CLOSERS = {"[": regex.compile(r"\s*,?\s*\]"), "(": regex.compile(r"\s*,?\s*\)")}
+
+_FIRST_CHARACTER = regex.compile(r"\s*(\S)")
+_WORD = regex.compile(r"([-+.\w]++)[^-+.\w]")
+_NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_COMMA = regex.compile(r"\s*,")
+_KEY = regex.compile(r"""\s*,?\s*(?:("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(\w++))\s*:""")
+_OBJECT_END = regex.compile(r"\s*,?\s*\}")
+_CALL_END = regex.compile(rf"\s*{CALL_END}")
+_TEXT_END = regex.compile(rf"\s*{END}")
+
+_PLAIN_RUN = regex.compile(rf"""[^"'\\<{END}]+""")
+_ESCAPE = regex.compile(
+    r'\\(?:["\\/bfnrt]|u(?:[0-9a-cA-CefEF]\p{AHex}|[dD][0-7])\p{AHex}{2}'
+    r"|u[dD][89abAB]\p{AHex}{2}\\u[dD][c-fC-F]\p{AHex}{2})"
+)
+_LONE_SURROGATE = regex.compile(r"\\u\p{AHex}{4}")  # where `_ESCAPE` does not match
+_PYTHON_ESCAPE = regex.compile(r"\\x(\p{AHex}{2})")
+_ESCAPED_APOSTROPHE = regex.compile(r"\\'")
+_AFTER_STRING = regex.compile(rf"""\s*(?:[,}}\])]|{CALL_END}|{END})|\s+["']|"\w+"\s*:""")
+
+
+def escape(text: str) -> str:
+    """Returns text as it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def loads(text: str) -> Any:
+    """Returns the one value that a whole text spells."""
+    return json.loads(repair(text))
+
+
+def repair(text: str) -> str:
+    """Returns the one value that a whole text spells, as valid JSON."""
+    source = Source(text + END)
+    pieces: list[str] = []
+    next(JsonReader(source).value(pieces.append), None)  # it never waits, since the text has its end
+    if not _TEXT_END.match(source.text, source.position):
+        raise SlipError
+    return "".join(pieces)
+
+
+class JsonReader:
+    """Reads values from a source. What it has written of a value is always the beginning of valid JSON."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def value(self, write: Write, depth: int = 0) -> Steps:
+        """Reads the value that comes next."""
+        source = self._source
+        first = yield from source.peek(_FIRST_CHARACTER)
+        if first is None or depth > _MAX_DEPTH:
+            raise SlipError
+        character = first[1]
+        source.position = first.end()
+        if character == "{":
+            write("{")
+            yield from self.members(write, depth)
+            write("}")
+        elif character in _CLOSERS:
+            yield from self._items(character, write, depth)
+        elif character in "\"'":
+            yield from self._string(character, write)
+        else:
+            source.position = first.start(1)
+            yield from self._word(write)
+
+    def whole_value(self) -> Generator[None, None, str]:
+        """Reads the value that comes next, and returns it as JSON."""
+        pieces: list[str] = []
+        yield from self.value(pieces.append)
+        return "".join(pieces)
+
+    def members(self, write: Write, depth: int = 0) -> Steps:
+        """Reads an object from after its opening brace to its end, and writes what stands between the braces."""
+        separator = ""
+        while (key := (yield from self.key())) is not None:
+            write(f'{separator}"{escape(key)}": ')
+            separator = ", "
+            yield from self.value(write, depth + 1)
+
+    def key(self) -> Generator[None, None, str | None]:
+        """Reads an object's next key with its colon, or else the object's end, for which it returns None."""
+        source = self._source
+        if (yield from source.take(_OBJECT_END)) or (yield from source.peek(_CALL_END)):
+            return None
+        match = yield from source.expect(_KEY)
+        return match[2] or str(loads(match[1]))
+
+    def _items(self, opener: str, write: Write, depth: int) -> Steps:
+        source = self._source
+        write("[")
+        is_first = True
+        while not ((yield from source.take(_CLOSERS[opener])) or (yield from source.peek(_CALL_END))):
+            if not is_first:
+                yield from source.expect(_COMMA)
+                write(", ")
+            is_first = False
+            yield from self.value(write, depth + 1)
+        write("]")
+
+    def _word(self, write: Write) -> Steps:
+        match = yield from self._source.peek(_WORD)
+        if match is None or not (match[1] in _WORDS or _NUMBER.fullmatch(match[1])):
+            raise SlipError
+        self._source.position = match.end(1)
+        write(_WORDS.get(match[1], match[1]))
+
+    def _string(self, quote: str, write: Write) -> Steps:
+        """Reads a string from after its opening quote. A quote ends it only before what may follow a value."""
+        source = self._source
+        write('"')
+        is_in_quotation = False  # between two unescaped quotes
+        while True:
+            if run := (yield from source.take_run(_PLAIN_RUN)):
+                write(escape(run))
+                continue
+            if source.text[source.position] == "\\":
+                write((yield from self._escape(quote)))
+                continue
+            if is_in_quotation and (yield from source.peek(_CALL_END)):
+                raise SlipError
+            character = source.take_character()
+            if character == quote:
+                if not is_in_quotation and (yield from source.peek(_AFTER_STRING)):
+                    break
+                is_in_quotation = not is_in_quotation
+            write(escape(character))
+        write('"')
+
+    def _escape(self, quote: str) -> Generator[None, None, str]:
+        """Reads from a backslash, and returns valid JSON for it. One that begins no escape stands for itself."""
+        source = self._source
+        if match := (yield from source.take(_ESCAPE)):
+            return match[0]
+        if (yield from source.peek(_LONE_SURROGATE)):
+            raise SlipError
+        if (yield from source.take(_ESCAPED_APOSTROPHE)):
+            return "'"
+        if quote == "'" and (match := (yield from source.take(_PYTHON_ESCAPE))):
+            return f"\\u00{match[1]}"
+        return escape(source.take_character())
