@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Set
 from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import ModelWrapValidatorHandler, model_validator
+from pydantic import AliasChoices, ModelWrapValidatorHandler, model_validator
+from pydantic.fields import FieldInfo
 
 from braid.server.errors import ApiError
+from braid.server.request_log import current_entry
 from braid.server.wire import Body
 
 
@@ -35,7 +37,7 @@ class Screened(Body):
         for base in reversed(cls.__mro__):
             harmless |= vars(base).get("harmless", set())
             refused |= vars(base).get("refused", {})
-        honoured = {field.alias or name for name, field in cls.model_fields.items()}
+        honoured = {each for name, field in cls.model_fields.items() for each in _names_of(name, field)}
         cls.harmless = harmless - honoured
         cls.refused = {name: refusal for name, refusal in refused.items() if name not in honoured}
         cls.known = honoured | harmless | refused.keys()
@@ -51,11 +53,19 @@ class Screened(Body):
             if value is not None and value not in refusal.neutral:
                 raise ApiError(400, f"{cls.place}{name} is not supported: {refusal.reason}", cls.place + name)
         body = validate(given)
-        note_ignored(
-            *(cls.place + name for name, value in given.items() if name not in cls.known and value is not None)
-        )
+        if not given.keys() <= cls.known:
+            unknown = (name for name, value in given.items() if name not in cls.known and value is not None)
+            current_entry().note_unknown(cls.place + name for name in unknown)
         return body
 
 
+def _names_of(name: str, field: FieldInfo) -> list[str]:
+    """Returns the names under which a client may give a field."""
+    if isinstance(field.validation_alias, AliasChoices):
+        return [str(choice) for choice in field.validation_alias.choices]
+    return [field.alias or name]
+
+
 def note_ignored(*names: str) -> None:
-    """Notes for the log that the request's fields or tools of these names have no effect."""
+    """Notes for the log that the request's fields, tools or content of these names have no effect."""
+    current_entry().note_ignored(*names)

@@ -1,22 +1,27 @@
-"""The one request that all protocols become, and the one stream that answers it."""
+"""The one request that all protocols become, and the service that answers it."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from braid.config.sampling_params import SamplingParams
 from braid.errors import BraidError
 from braid.frontend.background import BackgroundDriver, Subscription
 from braid.frontend.frontend import Frontend
-from braid.frontend.prompts import ChatPrompt, Prompt
+from braid.frontend.prompts import ChatPrompt, Prompt, check_priority
 from braid.frontend.request import Request
 from braid.server.errors import ApiError
 from braid.server.metrics import Metrics
-from braid.server.reply import Delta, Reply
-from braid.text.dialect import MARKERS, THINK, THINK_END, Tools, detect
+from braid.server.next_turn import NextTurns
+from braid.server.reply import Answer, ChoiceReader, Delta, Reply, check_num_logprobs
+from braid.server.request_log import current_entry
+from braid.text.chat import ChatOptions
+from braid.text.dialect import MARKERS, THINK, THINK_END, Tools, detect, strict_names
 from braid.text.grammar import ToolRule
 from braid.text.reply_parser import ReplyParser
 
@@ -42,6 +47,8 @@ class Chat:
     allowed_tool_names: Set[str] | None = None  # if the reply may call only some of the tools
     is_parallel: bool = True  # whether the reply may have several calls
     priority: int = 0  # lower goes first
+    has_next_turn: bool = True  # whether a later request may find this one in the cache
+    adds_special_tokens: bool = False  # whether the tokenizer's own first tokens go before the template's
     template_options: Mapping[str, Any] = field(default_factory=dict)  # the fields of ChatOptions, and "cache_salt"
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the template
 
@@ -82,11 +89,17 @@ class Service:
         names: Sequence[str],
         *,
         answers_any_name: bool = False,
+        keep_reasoning: bool = False,
+        prepares_next_turns: bool = True,
         metrics_prefix: str = "braid",
         dialect_overrides: Mapping[str, Any] | None = None,
         template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """`dialect_overrides` replace fields of the template's dialect, and `template_defaults` are its variables."""
+        """`dialect_overrides` replace fields of the template's dialect, and `template_defaults` are its variables.
+
+        `keep_reasoning` is for requests that do not say. With `prepares_next_turns`, a history that the template will
+        rewrite is computed while the engine is idle.
+        """
         text = frontend.reader.text
         self.names = names  # that the model answers to
         self.answers_any_name = answers_any_name
@@ -99,6 +112,9 @@ class Service:
         self._frontend = frontend
         self._codec = text.codec
         self._template_defaults = template_defaults or {}
+        self._keep_reasoning = keep_reasoning
+        self._prepares_next_turns = prepares_next_turns and self.dialect.reasons
+        self._next_turns = NextTurns(frontend.reader, frontend.driver)
         self._prompt_threads = ThreadPoolExecutor(_NUM_PROMPT_THREADS, thread_name_prefix="braid-prompts")
 
     @property
@@ -108,11 +124,13 @@ class Service:
 
     def close(self) -> None:
         self._frontend.close()
+        self._next_turns.close()
 
     def expert_load(self) -> dict[str, Any]:
         return self._frontend.expert_load()
 
-    def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self) -> None:
+        await self._next_turns.cancel_all()
         self._frontend.driver.reset_prefix_cache()
 
     def token_bytes(self, token: int) -> bytes:
@@ -130,66 +148,148 @@ class Service:
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs work on another thread. What takes time in proportion to a request must not hold other streams up."""
-        return await asyncio.get_running_loop().run_in_executor(self._prompt_threads, work)
+        context = contextvars.copy_context()  # with the request's entry for the log
+        return await asyncio.get_running_loop().run_in_executor(self._prompt_threads, context.run, work)
 
     def chat_prompt(self, chat: Chat) -> ChatPrompt:
         """Renders and encodes a conversation. It blocks, so routes call it through `offload`."""
-        options = {
-            "tools": chat.listed_tools() or None,
-            "chat_template_kwargs": {**self._template_defaults, **chat.variables},
-            **chat.template_options,
-        }
-        return self.reader.chat_prompt(chat.messages, options, model_reasons=self.dialect.reasons)
+        prompt = self.reader.chat_prompt(
+            chat.messages,
+            self._chat_options(chat),
+            model_reasons=self.dialect.reasons,
+            may_truncate=chat.sampling.get("truncate_prompt_tokens") is not None,
+        )
+        if chat.adds_special_tokens:
+            return prompt._replace(token_ids=self.reader.encode("") + prompt.token_ids)
+        return prompt
 
     async def chat(self, chat: Chat) -> Reply:
         """Submits a conversation, and returns its reply, which is divided into reasoning, content and calls."""
         began = time.monotonic()
-        params = self._params({"max_tokens": None, **chat.sampling})
-        tools = chat.callable_tools()
-        is_required = chat.tool_choice == "required"
-        tool_rule = None
-        if is_required or (tools and params.structured_outputs):
-            tool_rule = ToolRule(tools, self.dialect, is_required=is_required, is_single=chat.is_single_call)
-        markers = MARKERS if tools else (THINK, THINK_END)
-
-        def prepare() -> tuple[ChatPrompt, Request]:
-            prompt = self.chat_prompt(chat)
-            return prompt, self.reader.request(prompt, params, tool_rule=tool_rule, kept_markers=markers)
-
-        prompt, request = await self.offload(prepare)
-        parsers = [ReplyParser(self.dialect, prompt.start, tools) for _ in request.choices]
-        return Reply(
+        request, readers = await self.offload(lambda: self._prepare(chat))
+        on_answer = None
+        if self._prepares_next_turns and _is_whole_turn(chat):
+            on_answer = partial(self._prepare_next_turn, chat, request.prompt_token_ids)
+        reply = Reply(
             self._submit([request]),
             self.metrics,
             began,
             max_tokens=chat.sampling.get("max_tokens"),
-            parsers=parsers,
-            is_single_call=chat.is_single_call,
+            readers=readers,
+            on_answer=on_answer,
         )
+        current_entry().read_counts = reply.counts
+        self._next_turns.cancel_overtaken(request)
+        return reply
 
-    async def complete(self, prompts: Callable[[], list[Prompt]], sampling: Mapping[str, Any]) -> Reply:
+    async def complete(
+        self, prompts: Callable[[], list[Prompt]], sampling: Mapping[str, Any], priority: int = 0
+    ) -> Reply:
         """Submits plain prompts, and returns their reply. `prompts` is called on another thread."""
         began = time.monotonic()
-        params = self._params(sampling)
-        requests = await self.offload(lambda: [self.reader.request(prompt, params) for prompt in prompts()])
-        return Reply(
-            self._submit(requests), self.metrics, began, max_tokens=sampling.get("max_tokens", params.max_tokens)
+        check_priority(priority)
+        max_tokens = sampling.get("max_tokens", SamplingParams.max_tokens)
+
+        def prepare() -> list[Request]:
+            request = partial(self.reader.request, params=self._params(sampling), priority=priority)
+            return [request(prompt, is_prefill_only=max_tokens == 0) for prompt in prompts()]
+
+        reply = Reply(self._submit(await self.offload(prepare)), self.metrics, began, max_tokens=max_tokens)
+        current_entry().read_counts = reply.counts
+        return reply
+
+    def _chat_options(self, chat: Chat) -> dict[str, Any]:
+        """Returns the fields of `ChatOptions`, and "cache_salt"."""
+        return {
+            "tools": chat.listed_tools() or None,
+            "default_chat_template_kwargs": self._template_defaults,
+            "chat_template_kwargs": chat.variables,
+            "keep_reasoning": self._keep_reasoning or None,
+            **{name: value for name, value in chat.template_options.items() if value is not None},
+        }
+
+    def _prepare(self, chat: Chat) -> tuple[Request, list[ChoiceReader]]:
+        """Returns the engine's request for a conversation, and a reader for each of its choices. It blocks."""
+        params = self._params({"max_tokens": None, **chat.sampling})
+        priority = check_priority(chat.priority)
+        tools = chat.callable_tools()
+        prompt = self.chat_prompt(chat)
+        request = self.reader.request(
+            prompt,
+            params,
+            tool_rule=self._tool_rule(chat, tools, params),
+            kept_markers=MARKERS if tools else (THINK, THINK_END),
+            priority=priority,
+            is_prefill_only=chat.sampling.get("max_tokens") == 0,
         )
+        if params.prompt_logprobs is not None:
+            check_num_logprobs(len(request.prompt_token_ids) * (params.prompt_logprobs + 1))
+        readers = []
+        for _ in request.choices:
+            parser = ReplyParser(self.dialect, prompt.start, tools)
+            readers.append(ChoiceReader(parser, self._codec.decode_token, is_single_call=chat.is_single_call))
+        return request, readers
+
+    def _tool_rule(self, chat: Chat, tools: Tools, params: SamplingParams) -> ToolRule | None:
+        """Returns what holds the reply's calls to the callable `tools`, or None if the model is free."""
+        if not tools:
+            return None
+        is_required = chat.tool_choice == "required"
+        if is_required or params.structured_outputs or chat.allowed_tool_names is not None or strict_names(tools):
+            return ToolRule(tools, self.dialect, is_required=is_required, is_single=chat.is_single_call)
+        return None
+
+    def _prepare_next_turn(self, chat: Chat, prompt_token_ids: list[int], answer: Answer) -> None:
+        """Has the history computed as it will be once the user answers. After a call, a tool answers instead."""
+        if any(part.kind == "call" for part in answer.parts):
+            return
+        options = self._chat_options(chat)
+        cache_salt = options.pop("cache_salt", None)
+
+        def render() -> list[int]:
+            messages = [*chat.messages, _as_sent_back(answer, chat.messages)]
+            return self.reader.text.renderer.next_turn_prefix(messages, ChatOptions(**options))
+
+        self._next_turns.start(render, prompt_token_ids + answer.token_ids, cache_salt)
 
     def _params(self, sampling: Mapping[str, Any]) -> SamplingParams:
-        """Returns the checkpoint's defaults under these fields, some of whose values mean more than in Python."""
+        """Returns the checkpoint's defaults under these fields, some of whose values mean more than in Python.
+
+        It blocks.
+        """
         fields = dict(sampling)
         if fields.get("seed") == _NO_SEED:
             fields["seed"] = None
-        if fields.get("max_tokens") == 0:  # the engine draws one token, which the reply drops
+        if fields.get("max_tokens") == 0:  # such a request is prefill only, and has no use for the field
             fields["max_tokens"] = 1
+        if fields.get("logprobs") is not None:
+            self.token_bytes(0)  # the first call tabulates the vocabulary, which the event loop must not wait for
         return replace(self.reader.default_params(), **fields)
 
     def _submit(self, requests: list[Request]) -> Subscription:
         """Submits requests, which are aborted when the route's task ends, however it does."""
         route_task = asyncio.current_task()
         assert route_task is not None
-        subscription = self._frontend.driver.subscribe()
+        subscription = self._frontend.driver.subscribe(pauses_unread=True)
         subscription.submit(requests)
         route_task.add_done_callback(lambda _: subscription.abort())
         return subscription
+
+
+def _is_whole_turn(chat: Chat) -> bool:
+    """Returns whether the reply will be a message of its own after the whole conversation, which may then go on."""
+    if not chat.has_next_turn or chat.adds_special_tokens or chat.sampling.get("max_tokens") == 0:
+        return False
+    is_truncated = chat.sampling.get("truncate_prompt_tokens") is not None
+    return not is_truncated and chat.template_options.get("add_generation_prompt") is not False
+
+
+def _as_sent_back(answer: Answer, history: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns an answer as the client's next request will have it: with its reasoning, unless earlier ones lack it."""
+    message = {"role": "assistant", "content": "".join(text for kind, text in answer.parts if kind == "content")}
+    reasoning = "".join(text for kind, text in answer.parts if kind == "reasoning")
+    earlier = [each for each in history if each["role"] == "assistant"]
+    keeps_reasoning = not earlier or any(each.get("reasoning_content") or each.get("reasoning") for each in earlier)
+    if reasoning and keeps_reasoning:
+        message["reasoning_content"] = reasoning
+    return message

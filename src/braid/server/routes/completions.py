@@ -1,27 +1,32 @@
 """POST /v1/completions"""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Annotated, cast
+from functools import partial
+from itertools import accumulate
+from typing import ClassVar, NamedTuple, cast
 
 from fastapi import APIRouter
-from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from braid.config.outputs import Logprob, RequestOutput
 from braid.frontend.prompts import Prompt
+from braid.server.encoded import EncodedList
 from braid.server.errors import ApiError
+from braid.server.fields import Refusal
+from braid.server.reply import check_num_logprobs, check_num_repeated
+from braid.server.routes.openai_body import OpenAIBody
 from braid.server.routes.openai_common import (
-    OpenAIBody,
     collect,
+    describes_prompt,
     envelope,
     finite_logprob,
     prompt_fields,
+    respond,
     spell,
     stream,
-    usage,
 )
 from braid.server.service import Reply, Service
-from braid.server.wire import Json, Many, NumLogprobs, Served, json_response
+from braid.server.wire import Json, Many, NumLogprobs, Served
 
 MAX_SEQUENCES = 1024  # prompts times n
 
@@ -33,22 +38,23 @@ router = APIRouter()
 class CompletionBody(OpenAIBody):
     """A request to continue one prompt or several, each given as text or as token ids."""
 
+    refused: ClassVar[Mapping[str, Refusal]] = {
+        "suffix": Refusal("write the model's own tokens for filling in the middle into the prompt", ("",)),
+    }
+
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool = False
     logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
-    suffix: Annotated[str, Field(max_length=0)] = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_prompt_embeds(cls, given: object) -> object:
-        """Refuses vLLM's field for a pickled tensor, since to ignore it would be to answer another prompt.
+    def num_top_logprobs(self) -> int | None:
+        return self.logprobs
 
-        This runs before the fields are checked, because such a request may have no `prompt`.
-        """
-        if isinstance(given, dict) and given.get("prompt_embeds") is not None:
-            raise ApiError(400, "a request cannot bring prompt_embeds; give prompt as text or tokens", "prompt_embeds")
-        return given
+    def num_top_of_prompt(self) -> int | None:
+        """Returns how many of the best tokens are wanted at each position of a prompt, or None for no logprobs."""
+        if self.echo and self.logprobs is not None:
+            return max(self.logprobs, self.prompt_logprobs or 0)
+        return self.prompt_logprobs
 
 
 def _listed_prompts(body: CompletionBody) -> Sequence[str | list[int]]:
@@ -61,26 +67,33 @@ def _listed_prompts(body: CompletionBody) -> Sequence[str | list[int]]:
     return given
 
 
-def _tokenized(service: Service, body: CompletionBody, prompt: str | list[int]) -> Prompt:
-    if isinstance(prompt, str):
-        token_ids = service.reader.encode(prompt, body.add_special_tokens)
-        return {"cache_salt": body.cache_salt, "prompt": prompt, "prompt_token_ids": token_ids}
-    return {"cache_salt": body.cache_salt, "prompt_token_ids": prompt}
+def _tokenized(service: Service, body: CompletionBody, listed: Sequence[str | list[int]]) -> list[Prompt]:
+    """Encodes the prompts, and refuses them as soon as they are known to make too large a reply."""
+    salt = body.salt()
+    kept = body.truncate_prompt_tokens
+    max_length = service.reader.max_model_len
+    if kept is not None and kept > 0:
+        max_length = min(kept, max_length)
+    prompts: list[Prompt] = []
+    num_tokens = 0
+    for given in listed:
+        prompt: Json = {"cache_salt": salt, "prompt_token_ids": given}
+        if isinstance(given, str):
+            token_ids = service.reader.encode(given, body.add_special_tokens, may_truncate=kept is not None)
+            prompt |= {"prompt": given, "prompt_token_ids": token_ids}
+        prompts.append(prompt)
+        num_tokens += min(len(prompt["prompt_token_ids"]), max_length)
+        _check_size(body, num_tokens * body.n)
+    return prompts
 
 
-def _only_echoes(body: CompletionBody) -> bool:
-    """Returns whether the request asks for its prompt and no more. The engine draws one token, which is dropped."""
-    return body.echo and body.sampling().get("max_tokens") == 0
-
-
-def _sampling(body: CompletionBody) -> Json:
-    """Returns the fields of `SamplingParams`, with what an echo needs."""
-    sampling = body.sampling() | {"logprobs": body.logprobs}
-    if _only_echoes(body):
-        sampling["max_tokens"] = 1
-    if body.echo and body.logprobs is not None:
-        sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-    return sampling
+def _check_size(body: CompletionBody, num_tokens: int) -> None:
+    """Checks what the choices repeat of their prompts, which have so many tokens together."""
+    if body.echo or body.return_token_ids:
+        check_num_repeated(num_tokens)
+    num_top = body.num_top_of_prompt()
+    if num_top is not None:
+        check_num_logprobs(num_tokens * (num_top + 1))
 
 
 def _num_characters_begun(utf8: bytes) -> int:
@@ -88,53 +101,87 @@ def _num_characters_begun(utf8: bytes) -> int:
     return sum(byte >> 6 != 0b10 for byte in utf8)
 
 
-def _logprobs(service: Service, tokens: Sequence[int], entries: Sequence[_Entries], offset: int) -> tuple[Json, int]:
+def _logprobs(
+    service: Service, body: CompletionBody, scored: tuple[Sequence[int], Sequence[_Entries]], offset: int
+) -> tuple[Json, int]:
     """Returns OpenAI's four lists for tokens whose text starts at `offset`, and the offset after that text."""
-    lists: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-    for token, at_position in zip(tokens, entries, strict=True):
-        own = None
-        top = None
-        if at_position:
-            own = finite_logprob(at_position[token])
-            top = {spell(service, other): finite_logprob(entry) for other, entry in at_position.items()}
-        lists["tokens"].append(spell(service, token))
-        lists["token_logprobs"].append(own)
-        lists["top_logprobs"].append(top)
-        lists["text_offset"].append(offset)
-        offset += _num_characters_begun(service.token_bytes(token))
-    return lists, offset
+    tokens, entries = scored
+    spelling = partial(spell, service, as_id=body.return_tokens_as_token_ids)
+
+    def own(token: int, at_position: _Entries) -> float | None:
+        return finite_logprob(at_position[token]) if at_position else None
+
+    def top(at_position: _Entries) -> Json | None:
+        if not at_position:
+            return None
+        return {spelling(token): finite_logprob(entry) for token, entry in at_position.items()}
+
+    lengths = (_num_characters_begun(service.token_bytes(token)) for token in tokens)
+    *offsets, end = accumulate(lengths, initial=offset)
+    lists = {
+        "tokens": EncodedList.of(map(spelling, tokens)),
+        "token_logprobs": EncodedList.of(map(own, tokens, entries)),
+        "top_logprobs": EncodedList.of(map(top, entries)),
+        "text_offset": EncodedList.of(offsets),
+    }
+    return lists, end
 
 
-async def _chunks(service: Service, body: CompletionBody, reply: Reply, only_echoes: bool) -> AsyncIterator[Json]:
+class _Opening(NamedTuple):
+    """What each of a prompt's choices begins with. It is made once for all of them."""
+
+    fields: Json  # that describe the prompt
+    text: str = ""
+    logprobs: Json | None = None
+    end_offset: int = 0
+
+
+def _opening(service: Service, body: CompletionBody, result: RequestOutput) -> _Opening:
+    """Describes and echoes a prompt, as far as that is asked for, from its first result. It blocks."""
+    fields = prompt_fields(body, result)
+    if not body.echo:
+        return _Opening(fields)
+    text = result.prompt
+    if text is None or body.truncate_prompt_tokens is not None:
+        text = service.tokenizer.decode(result.prompt_token_ids)
+    if body.logprobs is None:
+        return _Opening(fields, text)
+    lists, end = _logprobs(service, body, (result.prompt_token_ids, result.prompt_logprobs or []), offset=0)
+    return _Opening(fields, text, lists, end)
+
+
+def _prepend(opening: _Opening, choice: Json) -> None:
+    choice |= opening.fields
+    choice["text"] = opening.text + choice["text"]
+    for name, runs in (opening.logprobs or {}).items():
+        choice["logprobs"][name][:0] = runs
+
+
+async def _chunks(service: Service, body: CompletionBody, reply: Reply) -> AsyncIterator[Json]:
     """Yields the reply's chunks. The first one of each choice describes the prompt, and echoes it if asked to."""
     text_offsets: dict[int, int] = {}  # of the choices that have begun
-    first_results: dict[str, RequestOutput] = {}  # only a request's first result has the prompt's logprobs
+    openings: dict[str, _Opening] = {}  # by request, of which only the first result has the prompt's logprobs
+    has_openings = body.echo or describes_prompt(body)
     async for index, _, finish_reason, output, result in reply:
-        first = first_results.setdefault(result.request_id, result)
-        text = ""
-        token_ids: list[int] = []
-        entries: list[_Entries] = []
-        if only_echoes:
-            finish_reason = "length"
-        else:
-            text = output.text
-            token_ids = output.token_ids
-            entries += output.logprobs or []
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": finish_reason}
+        if has_openings and result.request_id not in openings:
+            openings[result.request_id] = await service.offload(partial(_opening, service, body, result))
+        opening = None if index in text_offsets else openings.get(result.request_id)
+        offset = text_offsets.setdefault(index, opening.end_offset if opening else 0)
+        choice: Json = {
+            "index": index,
+            "text": output.text,
+            "logprobs": None,
+            "finish_reason": finish_reason,
+            "stop_reason": output.stop_reason,
+        }
         if body.return_token_ids:
-            choice["token_ids"] = token_ids
-        if index not in text_offsets:
-            text_offsets[index] = 0
-            choice |= prompt_fields(body, first)
-            if body.echo:
-                text = (first.prompt or service.tokenizer.decode(first.prompt_token_ids)) + text
-                token_ids = first.prompt_token_ids + token_ids
-                entries = [*(first.prompt_logprobs or []), *entries]
+            choice["token_ids"] = output.token_ids
         if body.logprobs is not None:
-            choice["logprobs"], text_offsets[index] = _logprobs(service, token_ids, entries, text_offsets[index])
-        yield {"choices": [choice | {"text": text, "stop_reason": output.stop_reason}]}
-    if only_echoes:
-        reply.num_output_tokens = 0
+            scored = (output.token_ids, output.logprobs or [])
+            choice["logprobs"], text_offsets[index] = _logprobs(service, body, scored, offset)
+        if opening is not None:
+            _prepend(opening, choice)
+        yield {"choices": [choice]}
 
 
 @router.post("/v1/completions")
@@ -144,13 +191,9 @@ async def complete(body: CompletionBody, service: Served) -> Response:
     listed = _listed_prompts(body)
     if len(listed) * body.n > MAX_SEQUENCES:
         raise ApiError(400, f"the number of prompts times n is more than {MAX_SEQUENCES}", "prompt")
-
-    def prompts() -> list[Prompt]:
-        return [_tokenized(service, body, prompt) for prompt in listed]
-
-    reply = await service.complete(prompts, _sampling(body))
-    chunks = _chunks(service, body, reply, only_echoes=_only_echoes(body))
+    sampling = body.sampling() | {"prompt_logprobs": body.num_top_of_prompt()}
+    reply = await service.complete(partial(_tokenized, service, body, listed), sampling, body.priority)
+    chunks = _chunks(service, body, reply)
     if body.stream:
         return stream(chunks, head, body, reply)
-    whole = await collect(chunks)
-    return json_response(head | whole | {"usage": usage(reply)})
+    return await respond(service, body, head | await collect(chunks, reply))

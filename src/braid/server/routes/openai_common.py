@@ -1,94 +1,29 @@
-"""What OpenAI's two completion routes share."""
+"""What the replies of OpenAI's two completion routes share."""
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Annotated
 
-from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from braid.config.outputs import Logprob, RequestOutput
+from braid.server.encoded import EncodedList, PiecewiseResponse, pieces_of
 from braid.server.errors import ApiError
-from braid.server.service import Reply, Service
-from braid.server.wire import (
-    MAX_CHOICES,
-    MAX_ITEMS,
-    Body,
-    EventStream,
-    Format,
-    Int,
-    Json,
-    NumLogprobs,
-    SamplingBody,
-    Stop,
-    Stops,
-    event,
-    new_id,
-)
+from braid.server.reply import Reply, check_num_logprobs
+from braid.server.routes.openai_body import OpenAIBody
+from braid.server.service import Service
+from braid.server.wire import EventStream, Json, event, json_response, new_id
 
-_MAX_STOP_TOKENS = 1024
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot spell
 _END_OF_STREAM = "data: [DONE]\n\n"
 
-_TokenIdText = Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")]
-_Bias = Annotated[float, Field(ge=-100, le=100)]
 
-
-class StreamOptions(Body):
-    include_usage: bool = False
-
-
-class OpenAIBody(SamplingBody):
-    """The fields that completions and chat completions share."""
-
-    n: Annotated[Int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Int | None = None
-    max_completion_tokens: Int | None = None
-    min_tokens: Int | None = None
-    stop: Stop | Stops | None = None
-    stop_token_ids: Annotated[list[Int], Field(max_length=_MAX_STOP_TOKENS)] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    logit_bias: dict[_TokenIdText, _Bias] | None = None
-    prompt_logprobs: NumLogprobs | None = None
-    response_format: Format | None = None
-    structured_outputs: Json | None = None
-    return_token_ids: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _refuse_many_biases(cls, given: object) -> object:
-        """Refuses a huge object before each of its entries is checked."""
-        if isinstance(given, dict) and len(given) > MAX_ITEMS:
-            raise ValueError(f"there are more than {MAX_ITEMS} entries")
-        return given
-
-    def sampling(self) -> Json:
-        """Returns the fields of `SamplingParams` that the request sets."""
-        names = OpenAIBody.model_fields.keys() - SamplingBody.model_fields.keys()
-        names -= {"max_completion_tokens", "response_format", "return_token_ids", "stream_options"}
-        fields = super().sampling() | self.model_dump(include=names, exclude_none=True)
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        fields["stop"] = [stop for stop in stops or [] if stop]
-        fields["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
-        if self.max_completion_tokens is not None:
-            fields["max_tokens"] = self.max_completion_tokens
-        if self.response_format is not None:
-            format_fields = self.response_format.sampling()
-            if format_fields and self.structured_outputs is not None:
-                raise ApiError(400, "give response_format or structured_outputs, not both", "structured_outputs")
-            fields |= format_fields
-        return fields
-
-
-def spell(service: Service, token: int) -> str:
+def spell(service: Service, token: int, as_id: bool = False) -> str:
     """Returns a token's text for a table of logprobs.
 
     The tokens of one position must differ in it, so one that is part of a character is spelled as its bytes, and one
     with no text as its id.
     """
-    token_bytes = service.token_bytes(token)
+    token_bytes = b"" if as_id else service.token_bytes(token)
     try:
         return token_bytes.decode() or f"token_id:{token}"
     except UnicodeDecodeError:
@@ -99,13 +34,29 @@ def finite_logprob(entry: Logprob) -> float:
     return max(entry.logprob, _LOWEST_LOGPROB)
 
 
+def token_logprobs(
+    service: Service, token: int, entries: Mapping[int, Logprob], *, num_top: int, as_ids: bool = False
+) -> Json:
+    """Returns a token's logprob in chat's form, with those of the best tokens at its position."""
+
+    def described(each: int) -> Json:
+        return {
+            "token": spell(service, each, as_ids),
+            "logprob": finite_logprob(entries[each]),
+            "bytes": list(service.token_bytes(each)),
+        }
+
+    best = sorted(entries, key=lambda each: entries[each].rank)[:num_top]
+    return described(token) | {"top_logprobs": [described(each) for each in best]}
+
+
 def prompt_fields(body: OpenAIBody, result: RequestOutput) -> Json:
-    """Returns the fields with which vLLM describes the prompt, from a request's first result."""
+    """Returns the fields with which vLLM describes the prompt, from a request's first result. It blocks."""
     fields: Json = {}
     if body.return_token_ids:
-        fields["prompt_token_ids"] = result.prompt_token_ids
+        fields["prompt_token_ids"] = EncodedList.of(result.prompt_token_ids)
     if body.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = [_prompt_position(entries) for entries in result.prompt_logprobs or []]
+        fields["prompt_logprobs"] = EncodedList.of(map(_prompt_position, result.prompt_logprobs or []))
     return fields
 
 
@@ -117,6 +68,10 @@ def _prompt_position(entries: Mapping[int, Logprob] | None) -> Json | None:
         str(token): {"logprob": finite_logprob(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
         for token, entry in entries.items()
     }
+
+
+def describes_prompt(body: OpenAIBody) -> bool:
+    return body.return_token_ids or body.prompt_logprobs is not None
 
 
 def envelope(id_prefix: str, kind: str, model: str) -> Json:
@@ -131,6 +86,7 @@ def usage(reply: Reply) -> Json:
         "completion_tokens": reply.num_output_tokens,
         "total_tokens": reply.num_prompt_tokens + reply.num_output_tokens,
         "prompt_tokens_details": {"cached_tokens": reply.num_cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reply.num_reasoning_tokens},
     }
 
 
@@ -153,13 +109,25 @@ def merge(whole: Json, piece: Json) -> None:
 
 
 def stream(chunks: AsyncIterator[Json], head: Json, body: OpenAIBody, reply: Reply) -> Response:
-    """Returns a response that sends each chunk as an event, with the fields of `head`."""
+    """Returns a response that sends each chunk as an event, with the fields of `head`. The last has the timings."""
+    options = body.stream_options
+    has_long_lists = body.has_logprobs or describes_prompt(body)
+
+    def written(chunk: Json) -> str:
+        if has_long_lists:
+            return f"data: {b''.join(pieces_of(head | chunk)).decode()}\n\n"
+        return event(head | chunk)
 
     async def events() -> AsyncIterator[str]:
         async for chunk in chunks:
-            yield event(head | chunk)
-        if body.stream_options.include_usage:
-            yield event(head | {"choices": [], "usage": usage(reply)})
+            is_last = reply.is_finished and chunk["choices"][0]["finish_reason"] is not None
+            if is_last or body.timings_per_token:
+                chunk["timings"] = reply.timings()
+            if options.include_usage and options.continuous_usage_stats:
+                chunk["usage"] = usage(reply)
+            yield written(chunk)
+        if options.include_usage:
+            yield event(head | {"choices": [], "usage": usage(reply), "timings": reply.timings()})
         yield _END_OF_STREAM
 
     def error_events(error: ApiError) -> str:
@@ -168,12 +136,21 @@ def stream(chunks: AsyncIterator[Json], head: Json, body: OpenAIBody, reply: Rep
     return EventStream(events(), error_events)
 
 
-async def collect(chunks: AsyncIterator[Json]) -> Json:
-    """Merges all the chunks into one object, with its choices in order."""
+async def collect(chunks: AsyncIterator[Json], reply: Reply) -> Json:
+    """Merges all the chunks into one object, with its choices in order, its usage and its timings."""
     whole: Json = {}
     choices: dict[int, Json] = {}
     async for chunk in chunks:
+        check_num_logprobs(reply.num_logprobs)
         for choice in chunk.pop("choices"):
             merge(choices.setdefault(choice["index"], {}), choice)
         whole |= chunk
-    return whole | {"choices": [choices[index] for index in sorted(choices)]}
+    ordered = [choices[index] for index in sorted(choices)]
+    return whole | {"choices": ordered, "usage": usage(reply), "timings": reply.timings()}
+
+
+async def respond(service: Service, body: OpenAIBody, whole: Json) -> Response:
+    """Returns the response for a reply that has been collected."""
+    if len(whole["choices"]) == 1 and not body.has_logprobs and not describes_prompt(body):
+        return json_response(whole)
+    return await service.offload(lambda: PiecewiseResponse(list(pieces_of(whole))))

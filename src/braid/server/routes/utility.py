@@ -1,16 +1,22 @@
 """The routes that generate nothing."""
 
 import asyncio
+from collections.abc import Mapping, Set
+from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import ClassVar
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from braid.server.errors import ApiError
-from braid.server.routes.chat import Conversation, Message
+from braid.server.fields import Refusal, Screened
+from braid.server.routes.conversation import Conversation, Message
+from braid.server.routes.openai_common import spell
 from braid.server.service import Service
-from braid.server.wire import Body, Items, Json, Many, Served, json_response
+from braid.server.wire import Items, Json, Many, Served, json_response
 
 _DETOKENIZE_LIMIT = 2**18  # tokens, unless the context holds more
 
@@ -20,13 +26,20 @@ router = APIRouter()
 class TokenizeBody(Conversation):
     """A request for the tokens of either a prompt or a conversation."""
 
+    harmless: ClassVar[Set[str]] = {"mm_processor_kwargs", "media_io_kwargs"}
+    refused: ClassVar[Mapping[str, Refusal]] = {
+        "parse_special": Refusal("a prompt's control tokens are always read as such", (True,)),
+        "with_pieces": Refusal("use return_token_strs", (False,)),
+    }
+
     model: str | None = None
     prompt: str | None = None
     messages: Items[Message] | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+    return_token_strs: bool = False
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(Screened):
     """A request for the text of tokens."""
 
     model: str | None = None
@@ -34,12 +47,19 @@ class DetokenizeBody(Body):
 
 
 def _model_card(service: Service, name: str) -> Json:
+    """Returns a model's description, with the fields of both OpenAI and Anthropic."""
     return {
         "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "braid",
         "max_model_len": service.reader.max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.reader.max_model_len - 1,
+        "max_tokens": service.reader.max_model_len - 1,
     }
 
 
@@ -68,7 +88,9 @@ async def expert_load(service: Served) -> Response:
 
 @router.get("/v1/models")
 async def list_models(service: Served) -> Response:
-    return json_response({"object": "list", "data": [_model_card(service, name) for name in service.names]})
+    cards = [_model_card(service, name) for name in service.names]
+    page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
+    return json_response({"object": "list", "data": cards} | page)
 
 
 @router.get("/v1/models/{name:path}")
@@ -83,13 +105,19 @@ async def tokenize(body: TokenizeBody, service: Served) -> Response:
 
     def encode() -> list[int]:
         if body.prompt is not None and body.messages is None:
-            return service.reader.encode(body.prompt, body.add_special_tokens)
+            return service.reader.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
         if body.prompt is None and body.messages is not None:
             return service.chat_prompt(body.chat(body.messages)).token_ids
         raise ApiError(400, "give either prompt or messages", "prompt")
 
-    tokens = await service.offload(encode)
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": service.reader.max_model_len})
+    def describe() -> Response:
+        tokens = encode()
+        fields = {"tokens": tokens, "count": len(tokens), "max_model_len": service.reader.max_model_len}
+        if body.return_token_strs:
+            fields["token_strs"] = [spell(service, token) for token in tokens]
+        return json_response(fields)
+
+    return await service.offload(describe)
 
 
 @router.post("/detokenize")
@@ -113,5 +141,5 @@ async def tokenizer_info(service: Served) -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: Served) -> Response:
-    service.reset_prefix_cache()
+    await service.reset_prefix_cache()
     return json_response({"success": True})
