@@ -121,7 +121,7 @@ def test_unknown_fields_are_logged_once():
     for _ in range(2):
         with new_entry() as entry:
             ChatBody.model_validate(body)
-        lines.append(entry.line("route", "id"))
+        lines.append(entry.line("route", 200, "id"))
     assert "messages[].mood, flavour;" in lines[0]
     assert "flavour" not in lines[1]
 

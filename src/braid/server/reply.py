@@ -1,6 +1,7 @@
 """The one stream that answers a request, whichever protocol it came by."""
 
 import asyncio
+import json
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -54,7 +55,8 @@ class ChoiceReader:
         self._parser = parser
         self._spell = spell
         self._is_single_call = is_single_call
-        self._num_calls = 0
+        self._arguments: list[list[str]] = []  # the pieces of each call that is kept
+        self._has_surplus_call = False
         self._recent_text = ""  # enough for a tag that began in earlier outputs
         self.num_reasoning_tokens = 0
 
@@ -72,16 +74,22 @@ class ChoiceReader:
         if output.finish_reason:
             parts += parser.finish(has_stopped)
 
-        kept = []
-        for part in parts:
-            if part.kind == "call":
-                self._num_calls += 1
-            is_surplus = self._is_single_call and self._num_calls > 1
-            if not is_surplus:
-                kept.append(part)
-        if has_stopped and self._num_calls > 0:
+        kept = [part for part in parts if self._keeps(part)]
+        if has_stopped and self._arguments and all(_is_object("".join(pieces)) for pieces in self._arguments):
             return kept, "tool_calls"
         return kept, output.finish_reason
+
+    def _keeps(self, part: Part) -> bool:
+        """Follows the calls, and returns whether a part comes before the first that is one too many."""
+        if part.kind == "call" and self._is_single_call and self._arguments:
+            self._has_surplus_call = True
+        if self._has_surplus_call:
+            return False
+        if part.kind == "call":
+            self._arguments.append([])
+        elif part.kind == "arguments":
+            self._arguments[-1].append(part.text)
+        return True
 
     def _num_tokens_through(self, tag: str, output: CompletionOutput) -> int:
         """Counts an output's tokens up to the one that completes a tag, so that drafts do not change a count."""
@@ -91,6 +99,13 @@ class ChoiceReader:
             if tag in spelled:
                 return count
         return len(output.token_ids)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 class Answer(NamedTuple):

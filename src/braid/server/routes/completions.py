@@ -142,7 +142,7 @@ def _opening(service: Service, body: CompletionBody, result: RequestOutput) -> _
     if not body.echo:
         return _Opening(fields)
     text = result.prompt
-    if text is None or body.truncate_prompt_tokens is not None:
+    if text is None:
         text = service.tokenizer.decode(result.prompt_token_ids)
     if body.logprobs is None:
         return _Opening(fields, text)
