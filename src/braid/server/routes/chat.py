@@ -33,11 +33,6 @@ from braid.text.call_parsers import Part
 router = APIRouter()
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
     tools: Items[Tool]
@@ -72,13 +67,6 @@ class ChatBody(OpenAIBody, Conversation):
 
     def thinking_budgets(self) -> list[int | None]:
         return [*super().thinking_budgets(), self.reasoning.max_tokens]
-
-
-def effort_variables(effort: str | None) -> Json:
-    """Returns the template variables that stand for a reasoning effort."""
-    if not effort:
-        return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def _chat_of(body: ChatBody) -> Chat:
