@@ -181,7 +181,7 @@ def test_what_cannot_be_done_is_refused_by_name(server, fields):
     ],
 )
 def test_other_engines_constraints(server, fields):
-    assert message_of(server, "false", **fields)["content"] == "true"
+    assert message_of(server, "false", reasoning_effort="none", **fields)["content"] == "true"
 
 
 def test_a_seed_of_minus_one_is_none(server):
@@ -227,7 +227,7 @@ def test_fields_that_add_to_the_prompt(server):
 
 
 def test_legacy_functions(client, server):
-    options = {"model": "tiny", "messages": HI, "functions": [function("lamp")["function"]]}
+    options = {"model": "tiny", "messages": HI, "functions": [function("lamp")["function"]], "reasoning_effort": "none"}
     choice = client.chat.completions.create(**options, function_call={"name": "lamp"}, seed=1).choices[0]
     assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
     assert choice.message.function_call.name == "lamp"
