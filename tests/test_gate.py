@@ -176,6 +176,20 @@ def test_anthropics_client_finds_the_id_that_the_log_has(server):
     assert "POST /v1/messages 200" in server.line_with(message._request_id)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_line_has_the_counts_the_speeds_and_new_unknown_fields(server, stream):
+    body = {"prompt": [5] * 70, "max_tokens": 7, "ignore_eos": True, "stream": stream, "cache_salt": f"salt-{stream}"}
+    lines = []
+    for number in range(2):
+        request_id = f"counted-{stream}-{number}"
+        server.call("/v1/completions", body | {f"novelty_{stream}": 1}, {"x-request-id": request_id})
+        lines.append(server.line_with(request_id))
+    speed = r"at [\d.]+ tokens/s"
+    for line, num_cached in zip(lines, (0, 64), strict=True):
+        assert re.search(rf"200 .*; 70 prompt tokens \({num_cached} cached\) {speed}, 7 new tokens {speed};", line)
+    assert ["novelty" in line for line in lines] == [True, False]
+
+
 def test_the_log_has_neither_a_clients_text_nor_its_control_characters(server):
     mistakes = [
         {"messages": [{"role": "user", "content": SECRET}]},

@@ -29,6 +29,7 @@ _CALL_PARSERS: dict[str, dict[str, Any]] = {
     "qwen3_xml": {"call_form": "xml"},
     "mimo": {"call_form": "xml", "padding": ""},
     "granite": {"call_form": "json_list"},
+    "llama3_json": {"call_form": "bare_json"},
 }
 
 
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--default-chat-template-kwargs", type=json_value, default={}, metavar="JSON", help="variables for the template"
     )
+    add("--keep-reasoning", action="store_true", help="keep earlier turns' reasoning in the prompt, by default")
     add("--tool-call-parser", choices=_CALL_PARSERS, help="by default told from the template")
     add("--reasoning-parser", choices=("qwen3", "deepseek_r1", "mimo"), help="by default told from the template")
     add("--enable-auto-tool-choice", action="store_true", help="always on")
@@ -85,7 +87,7 @@ def run(parsed: argparse.Namespace) -> None:
         max_requests=max_running + check.integer("--max-num-queued-reqs", parsed.max_num_queued_reqs, 0),
         shutdown_timeout=check.number("--shutdown-timeout", parsed.shutdown_timeout, 0, _MAX_TIMEOUT_SECONDS),
     )
-    serve(settings, lambda: _load(parsed))
+    serve(settings, lambda: _load(parsed, options))
 
 
 def _api_keys(parsed: argparse.Namespace) -> list[str]:
@@ -98,7 +100,7 @@ def _api_keys(parsed: argparse.Namespace) -> list[str]:
     return [key] if key else []
 
 
-def _load(parsed: argparse.Namespace) -> tuple["Service", Watchdog]:
+def _load(parsed: argparse.Namespace, options: Options) -> tuple["Service", Watchdog]:
     from braid.server.service import Service
 
     dialect_overrides = dict(_CALL_PARSERS.get(parsed.tool_call_parser, {}))
@@ -108,6 +110,8 @@ def _load(parsed: argparse.Namespace) -> tuple["Service", Watchdog]:
     service = Service(
         frontend,
         answers_any_name=parsed.any_model_name,
+        keep_reasoning=parsed.keep_reasoning,
+        prepares_next_turns=options.enable_prefix_caching,
         names=parsed.served_model_name or [parsed.model],
         metrics_prefix=parsed.metrics_prefix,
         dialect_overrides=dialect_overrides,

@@ -139,3 +139,4 @@ def new_entry() -> Iterator[Entry]:
         yield entry
     finally:
         _current.reset(token)
+        entry.read_counts = None  # a connection's timers keep a copy of the context, and would keep the reply
