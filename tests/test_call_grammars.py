@@ -136,7 +136,7 @@ SCHEMAS = [
         again={"type": "array", "items": {"$ref": "#/properties/unit"}, "maxItems": 2},
         code={"type": "string", "pattern": r"^[a-c]/\d{2}$"},
         short={"type": ["string", "null"], "minLength": 2, "maxLength": 4},
-        mixed={"enum": ["a", 1, None]},
+        mixed={"enum": ["a", "", 1, None]},
         day={"type": "string", "format": "date", "pattern": "^2.*-1.-1"},
     )
     | {"$defs": {"Unit": UNIT}},
@@ -201,9 +201,10 @@ def test_the_end_of_reasoning_ends_a_call_that_opened_in_it():
     assert not admits(constraint(ToolRule(tools, Dialect()), "answer"), text)
 
 
-def test_a_held_xml_string_cannot_spell_its_own_end():
+@pytest.mark.parametrize("limits", [{}, {"maxLength": 100_000}])
+def test_a_held_xml_string_cannot_spell_its_own_end(limits):
     dialect = Dialect("xml")
-    held = constraint(ToolRule([tool("say", object_of(text={"type": "string"}))], dialect, is_required=True))
+    held = constraint(ToolRule([tool("say", object_of(text={"type": "string", **limits}))], dialect, is_required=True))
     assert admits(held, written(dialect, "say", text="a <parameter=b> </parameter> c\n</function>"))
     for text in ("a\n<parameter=text>\nb", "a</parameter></function>", "a\n</function>\n</tool_call>"):
         assert not admits(held, written(dialect, "say", text=text))
@@ -234,6 +235,8 @@ def test_a_sentencepiece_vocabulary_adds_no_space():
     [
         ({"type": "string", "pattern": r"^(?!\.)(?!.*(\.\.))[a-z.(]+\b@x$"}, "a.(b@x", "A@x"),
         ({"type": "string", "pattern": r"^(a|b)\1$"}, "aa", 1),
+        ({"type": "string", "pattern": r"\Aa[^]b\Z"}, "a-b", "a-bc"),
+        ({"type": "string", "pattern": "^a{b$"}, "a{b", 1),
         ({"type": "string", "format": "path"}, "a/b", 1),
         ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 2], ["a"]),
         ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "boolean"}}, {"a": True}, {"a": 1}),
@@ -252,6 +255,8 @@ def test_everyday_keywords_are_served(schema, right, wrong):
 def test_what_is_not_enforced_is_logged_or_refused(caplog):
     constraint(json={"type": "array", "uniqueItems": True})
     assert "uniqueItems" in caplog.text
+    with pytest.raises(BraidError, match="unclosed group"):
+        constraint(json={"type": "string", "pattern": "(a"})
     with pytest.raises(BraidError, match="dependentRequired"):
         constraint(json={"type": "object", "dependentRequired": {"a": ["b"]}})
 
@@ -278,6 +283,11 @@ def test_a_request_whose_masks_are_slow_fails_alone(monkeypatch, seconds, fails)
     assert ("too costly" in choices[0].error()) == fails
     assert bool(allowed(choices[0])) != fails
     assert allowed(constraint(regex="a*"))
+
+
+def test_long_free_text_stays_within_the_budget(monkeypatch):
+    monkeypatch.setattr(matcher.time, "thread_time", itertools.count(step=0.01).__next__)
+    assert admits(constraint(ToolRule([SET], Dialect())), "a" * 120)
 
 
 def test_a_vocabulary_is_freed():

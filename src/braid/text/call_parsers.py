@@ -123,8 +123,8 @@ class _JsonCalls(CallParser):
 
     _ARGUMENTS_KEYS = ("arguments", "parameters")
     _LIST = regex.compile(r"\s*\[")
-    _NEXT_OBJECT = regex.compile(r"\s*[,;]?\s*(\{)")
-    _LIST_END = regex.compile(r"\s*,?\s*\]")
+    _NEXT_OBJECT = regex.compile(r"\s*+[,;]?\s*+(\{)")
+    _LIST_END = regex.compile(r"\s*+,?\s*+\]")
     _UNCLOSED_END = regex.compile(rf"\s*[\]{END}]")  # what follows a call that lacks its last brace
     _CLOSING = regex.compile(rf"[\s}}]*{CALL_END}")
 

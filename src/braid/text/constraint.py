@@ -185,6 +185,7 @@ class GrammarConstraint:
         """
         budget = self._rules.budget
         if not budget.failure:
+            budget.earn()
             with budget.spending():
                 result = self._allowed(drafts)
             if not budget.failure:
@@ -217,7 +218,9 @@ class GrammarConstraint:
                 state = rules.after(state, token)
             if state.matcher is None:
                 return rules.free_mask(state), False
-            return rules.budget.mask(state.matcher), state.matcher.is_stopped()
+            mask = state.matcher.compute_bitmask()
+            rules.budget.check(state.matcher)
+            return mask, state.matcher.is_stopped()
         finally:
             for matcher in reversed(advanced):
                 matcher.rollback(1)

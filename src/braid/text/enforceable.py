@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from braid.text.schemas import Schema, values_of
 logger = logging.getLogger(__name__)
 
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays in its JSON
+MAX_SCHEMA_CHARACTERS = 2**19
 
 _HOLDS_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -47,6 +49,8 @@ _PATTERN_PIECE = regex.compile(r"\\.|\[(?:[^\]\\]|\\.)*+\]?|\(\?<?[=!]|.", regex
 _LOOKAROUNDS = {"(?=", "(?!", "(?<=", "(?<!"}
 _WORD_BOUNDARIES = {r"\b", r"\B"}
 _BACK_REFERENCE = regex.compile(r"\\[1-9k]")
+_RESPELT = {"[^]": r"[\s\S]", r"\A": "^", r"\Z": "$"}  # from JavaScript's and Python's syntax
+_SYNTAX_CHECK_FUEL = 1000  # so little that the check does not go on to build a lexer
 _ANYTHING = "(?s:.*)"
 
 
@@ -60,6 +64,8 @@ def enforceable(schema: object) -> dict[str, Any]:
     _check_depth(schema)
     if not isinstance(schema, Mapping):
         raise BraidError("it is not an object")
+    if len(json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise BraidError(f"it has more than {MAX_SCHEMA_CHARACTERS:,} characters")
     unchecked: set[str] = set()
     result = _loosened_object(schema, unchecked)
     if unchecked:
@@ -131,6 +137,8 @@ def _loosened_object(schema: Schema, unchecked: set[str]) -> dict[str, Any]:
         del result["format"]
     if isinstance(result.get("pattern"), str):
         result["pattern"] = _regular_pattern(result["pattern"], unchecked)
+    if isinstance(patterned := result.get("patternProperties"), Mapping):
+        result["patternProperties"] = {_regular_pattern(key, unchecked): item for key, item in patterned.items()}
     if "propertyNames" in result:
         _apply_names(result, result.pop("propertyNames"), unchecked)
     return result
@@ -172,7 +180,26 @@ def _regular_pattern(pattern: str, unchecked: set[str]) -> str:
     regular = "".join(kept)
     if regular != pattern:
         unchecked.add("look-arounds and word boundaries")
+    regular = "".join(_RESPELT.get(piece, piece) for piece in kept)
+    if _has_foreign_syntax(regular):
+        unchecked.add("patterns in a syntax that llguidance lacks")
+        return ""
     return regular
+
+
+def _has_foreign_syntax(pattern: str) -> bool:
+    """Returns whether llguidance cannot read a pattern that Python can. One that neither reads is an error."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+    limits = LLParserLimits(initial_lexer_fuel=_SYNTAX_CHECK_FUEL)
+    if "regex parse error" not in LLMatcher.validate_grammar(grammar, limits=limits):
+        return False
+    try:
+        re.compile(pattern)
+    except re.error:
+        return False
+    return True
 
 
 def _redirected(value: Any) -> Any:

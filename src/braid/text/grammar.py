@@ -26,6 +26,7 @@ _COLON = "/: ?/"
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
 _BLANKS = r"/[ \n]{1,2}/?"
 _ANY_TEXT = "/(?s:.*)/"
+_ANY_BYTES = r"~/[^\s\S]/"  # llguidance sees at once that its opposite is empty. For any text, it searches.
 
 # Arguments that come before the name are followed for all tools at once, which is slow with more than these.
 _MAX_TOOLS_NAMED_LAST = 64
@@ -246,9 +247,9 @@ class Grammar:
         import llguidance
 
         endings = rf"</(?:parameter|function)>\s*<[/tfp]|{CALL_END}\s*{CALL}|{padding}<parameter="
-        expressions = [*text_expressions(schema), f"(?s:.*)(?:{endings})(?s:.*)"]
+        expressions = [*text_expressions(schema), f"(?s:.*)(?:{endings})"]
         *wanted, unwanted = (f"/{llguidance.regex_to_lark(expression, 'dw')}/" for expression in expressions)
-        return self._add_rule(" & ".join([*wanted, f"~{unwanted}"]), kind="TEXT")
+        return self._add_rule(" & ".join([*wanted, f"~({unwanted} {_ANY_BYTES})"]), kind="TEXT")
 
 
 def _literal(text: str) -> str:

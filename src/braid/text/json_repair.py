@@ -19,14 +19,14 @@ Write = Callable[[str], None]
 
 _MAX_DEPTH = 128
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
-_CLOSERS = {"[": regex.compile(r"\s*,?\s*\]"), "(": regex.compile(r"\s*,?\s*\)")}
+_CLOSERS = {"[": regex.compile(r"\s*+,?\s*+\]"), "(": regex.compile(r"\s*+,?\s*+\)")}
 
 _FIRST_CHARACTER = regex.compile(r"\s*(\S)")
 _WORD = regex.compile(r"([-+.\w]++)[^-+.\w]")
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _COMMA = regex.compile(r"\s*,")
-_KEY = regex.compile(r"""\s*,?\s*(?:("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(\w++))\s*:""")
-_OBJECT_END = regex.compile(r"\s*,?\s*\}")
+_KEY = regex.compile(r"""\s*+,?\s*+(?:("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(\w++))\s*:""")
+_OBJECT_END = regex.compile(r"\s*+,?\s*+\}")
 _CALL_END = regex.compile(rf"\s*{CALL_END}")
 _TEXT_END = regex.compile(rf"\s*{END}")
 

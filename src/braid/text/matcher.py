@@ -13,14 +13,15 @@ from braid.text.codec import Codec
 from braid.text.dialect import MARKERS
 
 MAX_COPIED_CHARACTERS = 2**23  # of a grammar, times the choices that each get a copy of it
-MAX_LEXER_STATES = 2**19  # of a request. Its choices share them, and one takes about a kilobyte.
-MIN_LEXER_STATES = 2**12  # of one choice
+MAX_LEXER_STATES = 2**20  # of a request. Its choices share them, and one takes about a kilobyte.
+_MIN_STATES_OF_CHOICE = 2**13
+_MAX_STATES_OF_CHOICE = 2**18
 
 # The processor time that a request's grammar may take. A mask earns some, and what is unspent is kept up to a limit.
 MAX_SAVED_SECONDS = 1.0
 _SECONDS_PER_STEP = 0.05  # which a request's choices earn together
 _SECONDS_PER_MASK = 0.001
-_SECONDS_PER_MASK_AND_TOKEN = 4e-8  # of the vocabulary
+_SECONDS_PER_MASK_AND_TOKEN = 1e-7  # of the vocabulary
 
 _MASK_WORD_BITS = 32  # llguidance's masks have a bit for each token, in whole words of this size
 _MAX_ERROR_CHARACTERS = 300
@@ -96,7 +97,7 @@ class Budget:
         """Returns a matcher at the start of a grammar, of which each choice can afford a copy."""
         if len(source) * self._num_choices > MAX_COPIED_CHARACTERS:
             raise BraidError(f"n times the characters of the schema or grammar exceeds {MAX_COPIED_CHARACTERS:,}")
-        num_states = max(MAX_LEXER_STATES // max(self._num_choices, 2), MIN_LEXER_STATES)
+        num_states = min(max(MAX_LEXER_STATES // self._num_choices, _MIN_STATES_OF_CHOICE), _MAX_STATES_OF_CHOICE)
         limits = LLParserLimits(max_lexer_states=num_states, verbose_errors=False)
         matcher = LLMatcher(self._vocabulary.compiled, source, log_level=0, limits=limits)
         if not matcher.is_error():
@@ -117,12 +118,9 @@ class Budget:
                 f"{self._seconds_per_mask * 1000:.1f} ms for each token with n={self._num_choices}"
             )
 
-    def mask(self, matcher: LLMatcher) -> bytes:
-        """Returns the tokens that a matcher allows next."""
+    def earn(self) -> None:
+        """Credits the time that one mask may take."""
         self._saved_seconds = min(self._saved_seconds + self._seconds_per_mask, MAX_SAVED_SECONDS)
-        mask = matcher.compute_bitmask()
-        self.check(matcher)
-        return mask
 
     def check(self, matcher: LLMatcher) -> None:
         """Fails the request if one of its matchers has failed."""
@@ -131,4 +129,4 @@ class Budget:
 
 
 def _error_of(matcher: LLMatcher) -> str:
-    return matcher.get_error()[:_MAX_ERROR_CHARACTERS]
+    return matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARACTERS]

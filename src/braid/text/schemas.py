@@ -1,5 +1,6 @@
 """Looks into JSON schemas, through their references and alternatives. A part that is malformed says nothing."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ TYPE_NAMES = {
     type(None): "null",
 }
 COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
+
+_INDEX = re.compile("[0-9]{1,9}")
 
 
 def properties_of(schema: Schema) -> Schema:
@@ -118,9 +121,10 @@ def _target(schema: Schema, root: object) -> object:
         return None
     target = root
     for step in reference.split("/")[1:]:  # after the "#"
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, Mapping):
+        if isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
     return target
