@@ -22,7 +22,7 @@ _CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _THOUGHT_TYPES = ("thinking", "reasoning")
 _MEDIA_KINDS = ("image", "audio", "video", "file")  # one of which is in the name of each type of media
-_VERBOSITY_RULES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+VERBOSITY_RULES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -286,7 +286,7 @@ class Conversation(Screened):
     def chat(self, messages: list[Message], cache_salt: str | None = None) -> Chat:
         """Returns the request for these messages, with nothing yet about sampling or the choice of tools."""
         return Chat(
-            messages=_with_rule(_plain_messages(messages), _VERBOSITY_RULES.get(self.verbosity)),
+            messages=_with_rule(_plain_messages(messages), VERBOSITY_RULES.get(self.verbosity)),
             tools=[tool.as_function() for tool in self.all_tools(messages)],
             adds_special_tokens=bool(self.add_special_tokens),
             template_options=self._template_options() | {"cache_salt": cache_salt},

@@ -10,7 +10,7 @@ from braid.server.routes.anthropic.content import Text, Turn
 from braid.server.routes.anthropic.edits import ContextManagement, Edited
 from braid.server.routes.anthropic.history import History
 from braid.server.routes.anthropic.tools import Tool, toolbox_of
-from braid.server.routes.extras import Extras, with_format
+from braid.server.routes.openai_body import ExtraBody, Limit
 from braid.server.service import Chat, Service
 from braid.server.wire import Format, Int, Items, Json, Stops
 
@@ -28,7 +28,7 @@ class ThinkingConfig(Screened):
     harmless: ClassVar = frozenset({"block_binding"})  # thinking is bound to no conversation, so none can fail a check
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Annotated[Int, Field(ge=0)] | None = None
+    budget_tokens: Limit | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
     def is_on_after(self, messages: list[Json]) -> bool:
@@ -45,14 +45,14 @@ class OutputConfig(Screened):
     format: Format | None = None
 
 
-class CountBody(Extras):
+class CountBody(ExtraBody):
     """The fields that make a message's prompt."""
 
     harmless: ClassVar = frozenset(
         {"anthropic_beta", "anthropic_version", "betas", "billing_policy", "cache_control", "diagnostics", "metadata"}
         | {"inference_geo", "server_timeout_minutes", "service_tier", "speed", "user_profile_id", "workspace_id"}
         | {"fallback_credit_token", "fallbacks"}  # they follow a refusal, which no reply here ends in
-        | {"compaction"}
+        | {"compaction"}  # it does not change a count
     )
     refused: ClassVar = {
         "container": Refusal("no code runs on this server"),
@@ -95,11 +95,12 @@ class CountBody(Extras):
             tool_name=choice.name if choice.type == "tool" else None,
             is_parallel=not choice.disable_parallel_tool_use,
             priority=self.priority,
+            has_next_turn=self.cache_prompt,
             template_options={
                 "add_generation_prompt": not is_continued,
                 "continue_final_message": is_continued,
                 "reasoning_effort": history.effort or self.output_config.effort,
-                "cache_salt": self.cache_salt,
+                "cache_salt": self.salt(),
             },
             variables=variables | self.chat_template_kwargs,
         )
@@ -122,9 +123,14 @@ class MessagesBody(CountBody):
 
     def sampling(self) -> Json:
         """Returns the fields of `SamplingParams` that the body sets."""
-        fields = with_format(super().sampling(), self.output_config.format or self.output_format)
+        fields = super().sampling()
         fields["max_tokens"] = self.max_tokens
-        fields["stop"] = [*fields.get("stop", ()), *self.stop_sequences]
-        if self.thinking is not None and self.thinking.budget_tokens is not None:
-            fields.setdefault("thinking_token_budget", self.thinking.budget_tokens)
+        fields["stop"] += self.stop_sequences
         return fields
+
+    def thinking_budgets(self) -> list[int | None]:
+        return [*super().thinking_budgets(), self.thinking.budget_tokens if self.thinking else None]
+
+    def format_fields(self) -> Json:
+        answer_format = self.output_config.format or self.output_format
+        return {} if answer_format is None else answer_format.sampling()

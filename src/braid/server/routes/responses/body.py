@@ -6,9 +6,10 @@ from pydantic import Field
 
 from braid.server.errors import ApiError
 from braid.server.fields import Refusal, Screened
-from braid.server.routes.extras import Extras, with_format
+from braid.server.routes.conversation import VERBOSITY_RULES
+from braid.server.routes.openai_body import ExtraBody
 from braid.server.routes.responses.history import History
-from braid.server.routes.responses.items import Item, Message, ReasoningUpdate, TextUpdate
+from braid.server.routes.responses.items import ConfigurationUpdate, Item, Message, ReasoningUpdate, TextUpdate
 from braid.server.routes.responses.tools import Catalogue, Reference, Tool
 from braid.server.routes.responses.truncation import truncated
 from braid.server.routes.transcript import joined
@@ -17,7 +18,6 @@ from braid.server.service import Chat, Service
 from braid.server.wire import Body, Int, Items, Json, NumLogprobs
 
 _NOT_STORED = "nothing is stored, so send the whole input"
-_VERBOSITY_RULES = {"low": "Keep your answers short.", "high": "Give thorough and detailed answers."}
 
 
 class AllowedTools(Body):
@@ -49,13 +49,12 @@ class CacheOptions(Screened):
     prewarm: bool = False
 
 
-class InputBody(Extras):
+class InputBody(ExtraBody):
     """The fields that make a response's prompt."""
 
     refused: ClassVar = {
         "conversation": Refusal(_NOT_STORED),
         "personality": Refusal("describe it in instructions"),
-        "previous_response_id": Refusal(_NOT_STORED),
         "previous_input_messages": Refusal("send the messages as input"),
     }
 
@@ -68,31 +67,48 @@ class InputBody(Extras):
     reasoning: ReasoningConfig = ReasoningConfig()
     truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: Json = Field({})
+    previous_response_id: str | None = None  # always refused
 
     def translate(self, service: Service) -> tuple[Chat, Catalogue]:
         """Returns the service's request, and the catalogue that tells which tool a call is for. It blocks."""
+        if self.previous_response_id is not None:
+            raise ApiError(400, f"previous_response_id is not supported: {_NOT_STORED}", "previous_response_id")
         catalogue = Catalogue()
         catalogue.declare(self.tools)
         history = History(catalogue)
-        if instructions := joined([self.instructions or "", _VERBOSITY_RULES.get(self.text.verbosity, "")]):
+        if instructions := joined([self.instructions or "", VERBOSITY_RULES.get(self.text.verbosity, "")]):
             history.transcript.start("system", instructions)
         history.read([Message(role="user", content=self.input)] if isinstance(self.input, str) else self.input)
 
-        options: Json = {"reasoning_effort": history.effort or self.reasoning.effort, "cache_salt": self.cache_salt}
+        options: Json = {"reasoning_effort": self._effort(), "cache_salt": self.salt()}
         if self.reasoning.context != "auto":
             options["keep_reasoning"] = self.reasoning.context == "all_turns"
         chat = Chat(
             messages=history.transcript.messages(),
-            sampling=with_format(self.sampling(), history.format or self.text.format),
+            sampling=self.sampling(),
             **self._tool_fields(catalogue),
             is_parallel=self.parallel_tool_calls,
             priority=self.priority,
+            has_next_turn=self.cache_prompt,
             template_options=options,
             variables=self.chat_template_kwargs,
         )
         if self.truncation == "auto":
             chat = truncated(service, chat)
         return chat, catalogue
+
+    def format_fields(self) -> Json:
+        formats = [update.text.format for update in self._updates() if update.text.format]
+        answer_format = formats[-1] if formats else self.text.format
+        return {} if answer_format is None else answer_format.sampling()
+
+    def _effort(self) -> str | None:
+        efforts = [update.reasoning.effort for update in self._updates() if update.reasoning.effort]
+        return efforts[-1] if efforts else self.reasoning.effort
+
+    def _updates(self) -> list[ConfigurationUpdate]:
+        items = [] if isinstance(self.input, str) else self.input
+        return [item for item in items if isinstance(item, ConfigurationUpdate)]
 
     def _tool_fields(self, catalogue: Catalogue) -> Json:
         """Returns the fields of `Chat` for the tools and the choice among them."""
@@ -150,7 +166,7 @@ class ResponsesBody(InputBody):
         return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
 
     def sampling(self) -> Json:
-        """Returns the fields of `SamplingParams` that the body sets, but for the format."""
+        """Returns the fields of `SamplingParams` that the body sets."""
         fields = super().sampling()
         fields["max_tokens"] = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         fields["logprobs"] = self.top_logprobs if self.wants_logprobs else None

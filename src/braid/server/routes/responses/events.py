@@ -72,6 +72,7 @@ class ResponseWriter:
         self._sequence_numbers = itertools.count()
         self._item: Json = {}  # the one that is being written
         self._part: Json = {}  # the one part of its content
+        self._growing: Block | None = None  # whose text the item does not have yet
 
     async def whole(self) -> Json:
         async for _ in self._events():
@@ -87,8 +88,13 @@ class ResponseWriter:
         return event(head | fields, is_named=True)
 
     def _keep_alive(self) -> str:
-        """Returns an event for a silence, since some clients do not count a comment as a sign of life."""
-        brief = self._response | {"instructions": None, "tools": [], "output": []}
+        """Returns an event for a silence, since some clients do not count a comment as a sign of life.
+
+        Others take its output for all that they have gathered, so that is complete.
+        """
+        if self._growing is not None:
+            self._fill_in(self._growing)
+        brief = self._response | {"instructions": None, "tools": []}
         return self._encoded("in_progress", {"response": brief})
 
     def _error_event(self, error: ApiError) -> str:
@@ -106,6 +112,7 @@ class ResponseWriter:
             for each in events_of(change, block, text):
                 yield each
             if change == "close":
+                self._growing = None
                 self._item["status"] = "incomplete" if block.is_cut else "completed"
                 yield "output_item.done", {"output_index": block.number, "item": self._item}
         if blocks.finish_reason == "length" and blocks.all:  # without a block, the request only warmed the cache
@@ -118,8 +125,19 @@ class ResponseWriter:
     def _added(self, block: Block, item: Json) -> _Event:
         """Adds an item to the output, and returns the event that says so."""
         self._item = item | {"status": "in_progress"}
+        self._growing = block
         self._response["output"].append(self._item)
         return "output_item.added", {"output_index": block.number, "item": self._item}
+
+    def _fill_in(self, block: Block) -> None:
+        """Puts a block's text so far into its item."""
+        if block.kind == "call":
+            self._item["arguments"] = block.text
+            return
+        self._part["text"] = block.text
+        self._item["content"] = [self._part]
+        if block.kind == "reasoning" and self._has_summaries:
+            self._item["summary"] = [{"type": "summary_text", "text": block.text}]
 
     def _place(self, block: Block) -> Json:
         return {"item_id": self._item["id"], "output_index": block.number}
@@ -135,7 +153,7 @@ class ResponseWriter:
         elif change == "grow":
             yield "function_call_arguments.delta", self._place(block) | {"delta": text}
         else:
-            self._item["arguments"] = block.text
+            self._fill_in(block)
             yield "function_call_arguments.done", self._place(block) | {"name": address.name, "arguments": block.text}
 
     def _whole_call_events(self, block: Block, item: Json) -> Iterator[_Event]:
@@ -159,8 +177,7 @@ class ResponseWriter:
         elif change == "grow":
             yield f"{part['type']}.delta", place | {"delta": text} | self._new_logprobs(block, text)
         else:
-            part["text"] = block.text
-            self._item["content"] = [part]
+            self._fill_in(block)
             yield f"{part['type']}.done", place | {key: part[key] for key in ("text", "logprobs") if key in part}
             yield "content_part.done", place | {"part": part}
         if block.kind == "reasoning" and self._has_summaries:
@@ -184,10 +201,8 @@ class ResponseWriter:
         elif change == "grow":
             yield "reasoning_summary_text.delta", place | {"delta": text}
         else:
-            part = {"type": "summary_text", "text": block.text}
-            self._item["summary"] = [part]
             yield "reasoning_summary_text.done", place | {"text": block.text}
-            yield "reasoning_summary_part.done", place | {"part": part}
+            yield "reasoning_summary_part.done", place | {"part": self._item["summary"][0]}
 
 
 def _new_text_item(block: Block) -> tuple[Json, Json]:

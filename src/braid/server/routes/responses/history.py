@@ -28,7 +28,7 @@ from braid.server.routes.responses.items import (
 from braid.server.routes.responses.tools import Address, Catalogue, Kind, Tool
 from braid.server.routes.transcript import Transcript, as_text, joined, readable, set_apart, unseal
 from braid.server.routes.unions import Other
-from braid.server.wire import Format, Json
+from braid.server.wire import Json
 
 # The calls that OpenAI's servers have run, and that hold their own results: the keys of their arguments and of those.
 _HOSTED_CALLS = {
@@ -51,8 +51,6 @@ class History:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.transcript = Transcript()
-        self.effort: str | None = None  # of the last update that set one
-        self.format: Format | None = None  # likewise
         self._catalogue = catalogue
 
     def read(self, items: list[Item]) -> None:
@@ -73,8 +71,6 @@ class History:
             elif isinstance(item, AdditionalTools):
                 self._add_tools(item.tools)
             elif isinstance(item, ConfigurationUpdate):
-                self.effort = item.reasoning.effort or self.effort
-                self.format = item.text.format or self.format
                 self._update_tools(item.tools)
             else:
                 self._read_other(item)

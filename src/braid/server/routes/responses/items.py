@@ -40,7 +40,7 @@ Part = Annotated[Text | RefusalText | File | Other, ByType()]
 
 class _Item(Screened):
     place: ClassVar = "input[]."
-    harmless: ClassVar = frozenset({"caller", "created_by", "id", "status"})
+    harmless: ClassVar = frozenset({"async", "caller", "created_by", "id", "status"})
 
 
 class Message(_Item):
@@ -129,10 +129,18 @@ class ReasoningUpdate(Screened):
     effort: str | None = None
 
 
+class NamedFormat(Format):
+    """A format with its labels, which a response repeats. A schema is enforced whether it is strict or not."""
+
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
 class TextUpdate(Screened):
     place: ClassVar = "text."
 
-    format: Format | None = None
+    format: NamedFormat | None = None
 
 
 class ToolEntry(Body):

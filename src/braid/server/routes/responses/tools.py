@@ -54,7 +54,7 @@ class Address(NamedTuple):
 
 class _Tool(Screened):
     place: ClassVar = "tools[]."
-    harmless: ClassVar = frozenset({"allowed_callers"})  # no program runs here, so every call is direct
+    harmless: ClassVar = frozenset({"allowed_callers", "async"})  # every call is direct, and ends the reply
 
 
 class FunctionTool(_Tool):
@@ -93,6 +93,8 @@ class CustomTool(_Tool):
         if self.format is None or self.format.type == "text":
             return custom_function(self.name, self.description)
         rules = self.format
+        if rules.syntax == "lark":
+            note_ignored("tools[].format (a Lark grammar is shown to the model, but not enforced)")
         return custom_function(self.name, self.description, syntax=rules.syntax, definition=rules.definition)
 
 
