@@ -50,7 +50,7 @@ def test_python(source, localized):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, localized, monkeypatch, folder):
-    arguments = shlex.split(localized(command), comments=True)[1:]
+    arguments = shlex.split(localized(command).partition(" < ")[0], comments=True)[1:]
     assert parse(arguments).run
     if re.search("--device cuda|--peer|-backend ray", command):
         return  # these need a GPU, another engine or a cluster, and have tests of their own

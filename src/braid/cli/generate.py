@@ -67,7 +67,7 @@ def _load_and_answer(
     from braid.server.service import Service
 
     with Frontend(parsed.model, engine_options(parsed), BackgroundDriver) as frontend:
-        service = Service(frontend, names=[parsed.model])
+        service = Service(frontend, names=[parsed.model], prepares_next_turns=False)
 
         async def answer(number: int) -> Record:
             defaults = dict(sampling)
