@@ -31,22 +31,21 @@ struct InputGroup {
   }
 };
 
-// Rounds kGroup values to codes from -127 to 127, and works out the sums of them that products need.
+// Rounds kGroup values to codes from -127 to 127, and works out the sums of them that products need. A value
+// that is not finite passes that on to the scale, and so to every product.
 BRAID_INLINE void quantize_group(const float* values, InputGroup& group) {
-  F32 largest{};
-  for (int at = 0; at < kGroup; at += kLanes) largest = max(abs(load(values + at)), largest);
-  const float absmax = reduce_max(largest);
+  const float absmax = largest_magnitude(values, kGroup);
   const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
   int code_sums[2][2];  // the sums of each half's codes that come first and second in a lane of dot_small
   for (int half = 0; half < 2; ++half) {
-    I32 sums{};
+    U32 sums{};
     for (int at = 16 * half; at < 16 * half + 16; at += kLanes) {
       const I32 codes = round_to_int(load(values + at) * inverse);
       store_i8(group.codes + at, codes);
-      sums += codes;
+      sums += U32(codes);
     }
     // One reduction gives both sums: codes 0 and 1 of every four in its low 16 bits, and codes 2 and 3 in the high.
-    const uint32_t both = reduce_sum(lane_numbers() & 2 ? U32(sums) << 16 : U32(sums));
+    const uint32_t both = reduce_sum(lane_numbers() & 2 ? sums << 16 : sums);
     code_sums[half][0] = int16_t(both);
     code_sums[half][1] = int16_t((both - code_sums[half][0]) >> 16);
   }

@@ -181,6 +181,7 @@ struct Attention {
       multiply_floats(queries, tile.num_queries, 0, cache.key_width,
                       CachedRows<Cache>{cache.keys(pages[page], head), kPageTokens, upcoming}, kPageTokens / kLanes,
                       scores[0] + page * kPageTokens, std::size(scores[0]), false);
+      cache.spoil_scores(pages[page], head, scores[0] + page * kPageTokens, std::size(scores[0]), tile.num_queries);
     }
     // Multiplies a query's scores or weights by the scales that an int8 cache keeps for each position.
     const auto apply_absmax = [&](int query, auto absmax_of) {

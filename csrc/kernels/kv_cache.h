@@ -7,15 +7,22 @@
 // Keys are transposed so that a lane is a position when scores are computed.
 #pragma once
 
+#include <cmath>
+#include <cstring>
+
 #include "runtime/step.h"
 
 namespace braid {
 
 // How numbers are cached. Whatever a page last held reads as finite, so that a masked position's zero weight cancels
 // it. `write` takes numbers that are already divided by their scale, and `read` gives them in units of kUnit.
+//
+// The one exception is the key of a token whose key or value was not finite. It is marked with kSpoilt, so that any
+// query that sees it gets a score of NaN. The scores of masked positions are overwritten, and never multiplied.
 struct F16Cache {
   using Item = Half;
   static constexpr float kUnit = 1;
+  static constexpr Item kSpoilt = 0x7e00;  // NaN
   static BRAID_INLINE F32 read(const Item* from) { return load_half(from); }
   static BRAID_INLINE void write(Item* to, F32 x) { store_half(to, min(max(x, splat(-65504)), splat(65504))); }
 };
@@ -23,6 +30,7 @@ struct F16Cache {
 struct Fp8Cache {  // under a fixed scale for each head
   using Item = int8_t;
   static constexpr float kUnit = 256;
+  static constexpr Item kSpoilt = 0x7f;  // E4M3's NaN, which `read` takes for a number
   static BRAID_INLINE F32 read(const Item* from) { return load_e4m3(from); }
   static BRAID_INLINE void write(Item* to, F32 x) { store_i8(to, round_to_e4m3(x)); }
 };
@@ -118,6 +126,24 @@ class KVLayer : public KVShape {
     }
     for (int at = 0; at < value_width; at += kLanes)
       Cache::write(value_row + at, load_upto(value + at, value_width - at) / value_scale);
+    if (std::isfinite(largest_magnitude(key, key_width)) && std::isfinite(largest_magnitude(value, value_width)))
+      return;
+    if constexpr (kHasAbsmax) {
+      key_absmax(page, head)[place] = F16Cache::kSpoilt;
+    } else {
+      *key_column = Cache::kSpoilt;
+    }
+  }
+
+  // Sets to NaN the scores of a page's spoilt keys, where the arithmetic has not. A query's are `stride` apart.
+  void spoil_scores(int page, int head, float* scores, size_t stride, int num_queries) const {
+    if constexpr (std::is_same_v<Cache, Fp8Cache>) {
+      const Item* marks = keys(page, head);
+      if (!std::memchr(marks, Cache::kSpoilt, kPageTokens)) return;
+      for (int place = 0; place < kPageTokens; ++place)
+        if (marks[place] == Cache::kSpoilt)
+          for (int query = 0; query < num_queries; ++query) scores[query * stride + place] = kNan;
+    }
   }
 
  private:

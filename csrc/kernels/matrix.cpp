@@ -1,6 +1,7 @@
 // How a matrix is laid out, filled from a file's rows, and handed to its format's kernels.
 #include "kernels/matrix.h"
 
+#include <string_view>
 #include <utility>
 
 #include "runtime/check.h"
@@ -25,6 +26,13 @@ uint8_t* copy_column(const Table& table, const size_t (&rows)[kLanes], size_t co
     to += sizeof(Item);
   }
   return to;
+}
+
+// Returns whether any of these E4M3 codes is one of the two that mean NaN.
+bool has_nan_code(const uint8_t* codes, size_t count) {
+  uint8_t largest = 0;
+  for (size_t at = 0; at < count; ++at) largest = std::max(largest, uint8_t(codes[at] & 0x7f));
+  return largest == 0x7f;
 }
 
 }  // namespace
@@ -99,6 +107,7 @@ void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* to) con
       rows[row] = reordered;
     }
   }
+  uint8_t* const first_scales = to;
   const size_t num_blocks = columns() / kernels.block_weights;
   const size_t run_blocks = layout_.run_weights / kernels.block_weights;
   for (size_t run = 0; run * run_blocks < num_blocks; ++run) {
@@ -111,6 +120,10 @@ void Matrix::interleave(const Stored& stored, size_t first_row, uint8_t* to) con
     kernels.interleave(rows, first, count, to);
     to += count * kernels.block_bytes * kLanes;
   }
+  // FP8's decoders take NaN for a number, so such a row gets a first scale of all ones, which is finite in no type.
+  if (std::string_view(kernels.name) != "FP8") return;
+  for (int row = 0; row < kLanes; ++row)
+    if (has_nan_code(rows[row], size)) std::fill_n(first_scales + row * layout_.scale_bytes, layout_.scale_bytes, 0xff);
 }
 
 void Matrix::fill(int first_row, const Stored& stored) {

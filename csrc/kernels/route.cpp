@@ -52,12 +52,18 @@ void route_row(const Router& router, const float* logits, int count, float* spar
   }
   for (int expert = 0; expert < count; ++expert)
     scores[expert] = router.bias.empty() ? logits[expert] : shares[expert] / total + router.bias[expert];
+  I32 is_nan{};
+  for (int at = 0; at < count; at += kLanes) {
+    const F32 some = load_upto(scores + at, count - at);
+    is_nan |= some != some;
+  }
   if (router.top_groups < router.num_groups) keep_best_groups(router, scores, count, scores + count);
   choose(scores, count, router.top_k, chosen);
   if (router.renormalize) {
     total = 1e-20f;
     for (int choice = 0; choice < router.top_k; ++choice) total += shares[int(chosen[choice])];
   }
+  if (any(is_nan)) total = kNan;  // since an expert with such a score may not be among the chosen
   for (int choice = 0; choice < router.top_k; ++choice)
     weights[choice] = shares[int(chosen[choice])] / total * router.scale;
 }

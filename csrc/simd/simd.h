@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #if defined(BRAID_AVX512)
@@ -17,6 +18,7 @@
 namespace braid {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 template <class Integer>
 constexpr Integer ceil_div(Integer value, std::type_identity_t<Integer> unit) {
@@ -68,6 +70,14 @@ BRAID_INLINE F32 load_upto(const float* from, int count, float filler = 0) {
   F32 value = splat(filler);
   for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
   return value;
+}
+
+// Returns the largest magnitude, or NaN if any number is. Magnitudes are ordered as their bits are, with NaN last.
+BRAID_INLINE float largest_magnitude(const float* values, int count) {
+  const auto larger = [](I32 a, I32 b) BRAID_LAMBDA { return a > b ? a : b; };
+  I32 largest{};
+  for (int at = 0; at < count; at += kLanes) largest = larger(I32(abs(load_upto(values + at, count - at))), largest);
+  return std::bit_cast<float>(reduce(largest, larger));
 }
 
 // Stores the first `count` lanes, or all if there are fewer.

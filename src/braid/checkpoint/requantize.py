@@ -23,6 +23,7 @@ def requantize(name: str, weight: Weight, target: Format) -> Weight:
     import gguf
 
     def encode(rows: Floats) -> Bytes:
-        return np.asarray(gguf.quantize(rows, gguf.GGMLQuantizationType[target.name]), np.uint8)
+        with np.errstate(invalid="ignore"):  # a weight that is not finite passes that on to its scale
+            return np.asarray(gguf.quantize(rows, gguf.GGMLQuantizationType[target.name]), np.uint8)
 
     return weight.recode(target, encode)

@@ -71,14 +71,19 @@ def write(
 
     mask = is_real[:, None] & (columns < WIDTH)
     values = tl.load(x + (rows.to(tl.int64)[:, None] * SHAPE.num_heads + head) * WIDTH + columns, mask=mask, other=0.0)
+    # A clamp would hide what is not finite. NaN in a page harms no other sequence, since `_read` masks its loads.
+    is_finite = tl.abs(values) < float("inf")
     if SHAPE.cache_type == "auto":
-        items = tl.minimum(tl.maximum(values, -HALF_MAX), HALF_MAX).to(tl.float16)
+        clamped = tl.minimum(tl.maximum(values, -HALF_MAX), HALF_MAX)
+        items = tl.where(is_finite, clamped, float("nan")).to(tl.float16)
     elif SHAPE.cache_type == "fp8":
         items = to_e4m3(tl.div_rn(values, tl.load(scales + head))).to(tl.int8)
     else:
         max_sizes = tl.max(tl.abs(values), axis=1)
         max_sizes = tl.minimum(tl.maximum(max_sizes, HALF_MIN_NORMAL), HALF_MAX).to(tl.float16)
-        tl.store(max_size_targets, max_sizes, mask=is_real)
+        is_row_finite = tl.min(is_finite.to(tl.int32), axis=1) > 0
+        stored_sizes = tl.where(is_row_finite, max_sizes.to(tl.float32), float("nan")).to(tl.float16)
+        tl.store(max_size_targets, stored_sizes, mask=is_real)
         fractions = tl.minimum(tl.maximum(values / max_sizes[:, None], -1.0), 1.0)
         items = tl.floor(fractions * _INT8_MAX + 0.5).to(tl.int8)
     tl.store(targets[:, None] + columns, items, mask=mask)
