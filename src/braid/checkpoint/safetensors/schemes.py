@@ -5,13 +5,12 @@ than they meant to. A scheme therefore only supplies what shapes cannot tell, an
 """
 
 import functools
-import math
 import re
-import reprlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.safetensors.patterns import Patterns
 from braid.core import validation as check
 from braid.errors import BraidError
 
@@ -22,11 +21,6 @@ SUPPORTED = (
 
 _WHOLE_ROW = -1  # as the size of a group, in configs too
 _UNQUANTIZED_BITS = 16  # and any greater width
-
-# A pattern comes from a file, so its time is limited, and so are its repeats, which are unrolled in memory.
-_PATTERN_SECONDS = 1.0
-_MAX_REPEATS = 1000
-_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,9})")  # nine digits are enough to tell that a count is too large
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,8 @@ class _AutoRound:
         self._config = config
         self._base = Scheme(is_awq="awq" in packing, zero_shift=1 if shifts_zeros else 0)
         self._exceptions = config.section("extra_config")
-        self._patterns = [key for key in self._exceptions.values if re.search(r"[*+?^$()\[\]{}|\\]", key)]
+        patterns = {key: key for key in self._exceptions.values if re.search(r"[*+?^$()\[\]{}|\\]", key)}
+        self._patterns = Patterns(patterns, self._exceptions.source, anywhere=True)
         blocks = _names(config, "block_name_to_quantize", "to_quant_block_names")
         self._block_prefixes = tuple(f"{block.rstrip('.')}." for block in blocks)
 
@@ -98,10 +93,7 @@ class _AutoRound:
             is_whole_name = ending.startswith("model.")
             if ending in self._exceptions and (ending == layer or not is_whole_name):
                 return ending
-        for pattern in self._patterns:
-            if _matches(pattern, layer, self._exceptions, anywhere=True):
-                return pattern
-        return None
+        return self._patterns.first_key(layer)
 
     def _is_quantized_by_default(self, layer: str) -> bool:
         if self._block_prefixes:
@@ -114,12 +106,7 @@ def _gptq(config: Config) -> Schemes:
     layout = config.choice("checkpoint_format", ("gptq", "gptq_v2"), config.text("format", "gptq"))
     base = Scheme(is_awq=False, zero_shift=1 if layout == "gptq" else 0)
     dynamic = config.section("dynamic")
-
-    def exception_key(layer: str) -> str:
-        for key in dynamic.values:
-            if _matches(re.sub("^[+-]:", "", key), layer, dynamic):
-                return key
-        return ""
+    patterns = Patterns({key: re.sub("^[+-]:", "", key) for key in dynamic.values}, dynamic.source)
 
     @functools.cache
     def scheme(key: str) -> Scheme:
@@ -128,7 +115,7 @@ def _gptq(config: Config) -> Schemes:
         own = dynamic.section(key).with_defaults(**config.values)
         return _with_group(replace(base, bits=own.integer("bits"), is_float=False), own)
 
-    return lambda layer: scheme(exception_key(layer))
+    return lambda layer: scheme(patterns.first_key(layer) or "")
 
 
 def _awq(config: Config) -> Schemes:
@@ -183,17 +170,8 @@ def _compressed_scheme(settings: Config) -> Scheme:
 def _target_finder(targets: Collection[str], config: Config) -> Callable[[str], str | None]:
     """Returns a function that finds a layer among targets: by its name, or else by the first `re:` pattern."""
     names = set(targets)
-    patterns = [target for target in targets if target.startswith("re:")]
-
-    def find(layer: str) -> str | None:
-        if layer in names:
-            return layer
-        for pattern in patterns:
-            if _matches(pattern.removeprefix("re:"), layer, config):
-                return pattern
-        return None
-
-    return find
+    patterns = Patterns({key: key.removeprefix("re:") for key in targets if key.startswith("re:")}, config.source)
+    return lambda layer: layer if layer in names else patterns.first_key(layer)
 
 
 _METHODS: dict[str, Callable[[Config], Schemes]] = {
@@ -233,19 +211,3 @@ def _names(config: Config, *keys: str) -> list[str]:
             text = check.text(f"{config.source}: {keys[0]}", item)
             names += [name.strip() for name in text.split(",")]
     return [name for name in names if name]
-
-
-def _matches(pattern: str, layer: str, config: Config, anywhere: bool = False) -> bool:
-    """Tells whether a pattern from this config matches the start of a layer's name, or anywhere in it."""
-    import regex
-
-    def invalid(reason: object) -> BraidError:
-        return BraidError(f"{config.source}: {reprlib.repr(pattern)} is not a valid pattern ({reason})")
-
-    if math.prod(int(count) or 1 for count in _REPEAT_COUNT.findall(pattern)) > _MAX_REPEATS:
-        raise invalid(f"it has more than {_MAX_REPEATS} repeats")
-    find = regex.search if anywhere else regex.match
-    try:
-        return bool(find(pattern, layer, timeout=_PATTERN_SECONDS))
-    except Exception as error:  # the library has errors of many kinds
-        raise invalid(error) from None

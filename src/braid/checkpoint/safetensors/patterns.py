@@ -1,0 +1,98 @@
+"""The regular expressions by which a quantization config names layers.
+
+A config may have hundreds, and a model a hundred thousand layers. Nearly every pattern has some plain text that each of
+its matches contains, so it is tried only on the few names that have that text.
+"""
+
+import math
+import re
+import reprlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from braid.errors import BraidError
+
+# A pattern comes from a file, so its time is limited, and so are its repeats, which are unrolled in memory.
+_SECONDS = 1.0
+_MAX_REPEATS = 1000
+_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,9})")  # nine digits are enough to tell that a count is too large
+
+_TOKEN = re.compile(r"(\\.|\[[^][\\]+\]|.)([*+?]*)", re.DOTALL)  # an atom, and how it repeats
+_ONE_CHARACTER = re.compile(r"[\w.-]|\\\W")
+_INTRICATE = re.compile(r"\(\?(?!:)|\(\*|\{|\[\^\]|\\[^\WbdswDSW]")  # flags, verbs, counts and longer escapes
+
+
+class _Pattern(NamedTuple):
+    key: str
+    compiled: Any
+    needle: re.Pattern[str]  # is found in any name that the pattern matches
+
+
+class Patterns:
+    """Some patterns in order, by their keys. Each must match at the start of a name, unless `anywhere` is set."""
+
+    def __init__(self, by_key: Mapping[str, str], source: str, anywhere: bool = False) -> None:
+        self._by_key = by_key
+        self._source = source
+        self._anywhere = anywhere
+
+    def first_key(self, name: str) -> str | None:
+        """Returns the key of the first pattern that matches a name."""
+        candidates = self._all if self._any_needle.search(name) else self._without_needle
+        for key, compiled, needle in candidates:
+            if needle.search(name) and self._matches(compiled, name):
+                return key
+        return None
+
+    @cached_property
+    def _all(self) -> list[_Pattern]:
+        return [_Pattern(key, self._compile(text), re.compile(_needle(text))) for key, text in self._by_key.items()]
+
+    @cached_property
+    def _without_needle(self) -> list[_Pattern]:
+        return [pattern for pattern in self._all if not pattern.needle.pattern]
+
+    @cached_property
+    def _any_needle(self) -> re.Pattern[str]:
+        return re.compile("|".join(pattern.needle.pattern for pattern in self._all if pattern.needle.pattern))
+
+    def _compile(self, text: str) -> Any:
+        import regex
+
+        if math.prod(int(count) or 1 for count in _REPEAT_COUNT.findall(text)) > _MAX_REPEATS:
+            raise self._invalid(text, f"it has more than {_MAX_REPEATS} repeats")
+        try:
+            return regex.compile(text)
+        except Exception as error:  # the library has errors of many kinds
+            raise self._invalid(text, error) from None
+
+    def _matches(self, compiled: Any, name: str) -> bool:
+        find = compiled.search if self._anywhere else compiled.match
+        try:
+            return bool(find(name, timeout=_SECONDS))
+        except Exception as error:
+            raise self._invalid(compiled.pattern, error) from None
+
+    def _invalid(self, text: str, reason: object) -> BraidError:
+        return BraidError(f"{self._source}: {reprlib.repr(text)} is not a valid pattern ({reason})")
+
+
+def _needle(pattern: str) -> str:
+    """Returns a pattern's longest run of single characters that every match must have, or nothing if in doubt."""
+    if _INTRICATE.search(pattern):
+        return ""
+    runs = [""]
+    depth = 0
+    for atom, repeats in _TOKEN.findall(pattern):
+        if atom == "[" or (atom == "|" and depth == 0):
+            return ""
+        if atom == "(":
+            depth += 1
+        elif atom == ")":
+            depth -= 1
+        if depth == 0 and not repeats and _ONE_CHARACTER.fullmatch(atom):
+            runs[-1] += atom
+        else:
+            runs.append("")
+    return max(runs, key=len)
