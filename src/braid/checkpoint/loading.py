@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import why_missing
-from braid.checkpoint.gguf.companions import is_companion
-from braid.checkpoint.gguf.reader import SPLIT_SUFFIX, read_gguf, read_metadata
+from braid.checkpoint.gguf.folder import find_gguf
+from braid.checkpoint.gguf.reader import read_gguf, read_metadata
 from braid.checkpoint.gguf.translate import GgufConventions, translate
+from braid.checkpoint.overrides import apply_overrides
 from braid.checkpoint.requantize import TARGETS
-from braid.checkpoint.safetensors.conventions import FolderConventions, open_folder, text_config
-from braid.checkpoint.safetensors.folder import assume_weights
+from braid.checkpoint.safetensors.conventions import FolderConventions, open_model_folder, text_config
+from braid.checkpoint.safetensors.folder import INDEX, assume_weights
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 
@@ -27,6 +28,7 @@ _GGUF_SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _GGUF_END_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+_GGUF_END_LIST = "tokenizer.ggml.eos_token_ids"  # Ollama's
 
 
 class Conventions(Protocol):
@@ -98,20 +100,16 @@ def read_checkpoint(
     path: Path, families: Mapping[str, Conventions], overrides: Mapping[str, Any], allow_bare: bool
 ) -> Checkpoint:
     """Opens a folder or a file, given the conventions of each model type. A *bare* checkpoint is a config alone."""
-    if path.is_dir() and not any(path.glob("model*.safetensors*")):
-        path = _only_gguf_in(path) or path
+    if path.is_dir() and not _has_safetensors_model(path):
+        path = find_gguf(path) or path
     if path.is_dir() or path.suffix == ".safetensors" or (path.suffix == ".json" and allow_bare):
         return _read_folder(path, families, overrides, allow_bare)
     return _read_gguf(path, families, overrides)
 
 
-def _only_gguf_in(folder: Path) -> Path | None:
-    """Returns the first file of the folder's GGUF model, if it has one. Draft heads and projectors do not count."""
-    files = sorted(folder.glob("*.gguf"))
-    files = [file for file in files if not is_companion(file)] or files
-    if len({SPLIT_SUFFIX.sub("", file.name) for file in files}) > 1:
-        raise BraidError(f"{folder} holds several models; name one of {', '.join(file.name for file in files)}")
-    return files[0] if files else None
+def _has_safetensors_model(folder: Path) -> bool:
+    """Tells whether a folder has weights that transformers would look for. An index alone may be a stray copy."""
+    return any(folder.glob("*.safetensors" if (folder / INDEX).exists() else "model*.safetensors"))
 
 
 def _read_folder(
@@ -126,7 +124,7 @@ def _read_folder(
     model_type, conventions = _find_family(whole.overridden(overrides).text("model_type"), families)
     config = text_config(whole, conventions, overrides).overridden({"model_type": model_type})
     is_bare = allow_bare and (names_config or not any(folder.glob("*.safetensors")))
-    weights = assume_weights(config) if is_bare else open_folder(folder, config, named, conventions)
+    weights = assume_weights(config) if is_bare else open_model_folder(folder, config, named, conventions)
     generation = read_config(folder / "generation_config.json", optional=True)
     generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
     return Checkpoint(folder, config, weights, generation, metadata=None)
@@ -144,6 +142,9 @@ def _read_gguf(path: Path, families: Mapping[str, Conventions], overrides: Mappi
     metadata, tensors = read_gguf(path)
     conventions = {model_type: family.gguf for model_type, family in families.items() if family.gguf}
     config, weights = translate(metadata, tensors, conventions)
-    generation = {ours: metadata.values.get(theirs) for ours, theirs in _GGUF_SAMPLING_KEYS.items()}
+    generation: dict[str, Any] = {ours: metadata.values.get(theirs) for ours, theirs in _GGUF_SAMPLING_KEYS.items()}
     generation["eos_token_id"] = [metadata.values[key] for key in _GGUF_END_KEYS if key in metadata]
-    return Checkpoint(path, config.overridden(overrides), weights, Config(generation, metadata.source), metadata)
+    if _GGUF_END_LIST in metadata:
+        generation["eos_token_id"] += metadata.items(_GGUF_END_LIST, int)
+    config = apply_overrides(config, overrides, families[config.text("model_type")].folder.outranking_keys)
+    return Checkpoint(path, config, weights, Config(generation, metadata.source), metadata)

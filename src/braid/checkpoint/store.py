@@ -16,7 +16,10 @@ from braid.checkpoint.weight import Weight
 from braid.core.stack import Stack
 from braid.errors import BraidError
 
-MTP_PART = "the MTP head"  # one of a store's `other_parts`
+# Some of a store's `other_parts`.
+MTP_PART = "the MTP head"
+VISION_PART = "the vision encoder"
+AUDIO_PART = "the audio encoder"
 
 _MAX_TENSORS = 2**19
 
@@ -42,6 +45,10 @@ class WeightStore:
     def scope(self, name: str) -> "WeightStore":
         """Returns the store as this module sees it: every name gets the module's name in front."""
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def for_trial(self) -> "WeightStore":
+        """Returns the store with an account of its own, so that what is taken from it does not count here."""
+        return replace(self, taken=Account(), skipped=set())
 
     def __contains__(self, name: str) -> bool:
         return self._stored(name) in self.tensors

@@ -1,6 +1,6 @@
 """Grouped-query attention, with the extras that families add to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class AttentionSpec:
     value_scale: float = 1.0
     window: int | None = None  # the keys that a query sees, its own included
     sinks_name: str | None = None  # of the tensor with each head's sink, if there is one
+    # If not 0, q, k and v may be one `qkv_proj`, whose rows are [q | k | v] for each of this many shares of the heads.
+    num_fused_shares: int = 0
     first_position: int = 0  # a draft head has no keys for the first positions
 
     @classmethod
@@ -71,18 +73,13 @@ class Attention(Mixer):
         kv_heads = needed_key_heads([head * spec.num_kv_heads // spec.num_heads for head in heads])
         self.spec = spec
 
-        def projection(name: str, num_outputs: int, scale: float = 1.0) -> Linear:
-            return linear(weights.scope(name), num_outputs, spec.input_width, has_bias=spec.has_qkv_bias, scale=scale)
-
         # The query, and then the gate if there is one.
         num_parts = 2 if spec.has_output_gate else 1
-        q_proj = projection("q_proj", spec.num_heads * num_parts * spec.key_width)
+        q_proj, k_proj, v_proj = _take_projections(weights, spec, spec.num_heads * num_parts * spec.key_width)
         self.query_projections = [
             some_outputs(q_proj, head_outputs([num_parts * head + part for head in heads], spec.key_width))
             for part in range(num_parts)
         ]
-        k_proj = projection("k_proj", spec.num_kv_heads * spec.key_width)
-        v_proj = projection("v_proj", spec.num_kv_heads * spec.value_width, spec.value_scale)
         self.k_proj = some_outputs(k_proj, head_outputs(kv_heads, spec.key_width))
         self.v_proj = some_outputs(v_proj, head_outputs(kv_heads, spec.value_width))
         num_values = spec.num_heads * spec.value_width
@@ -115,6 +112,26 @@ class Attention(Mixer):
         if gate:
             y = ops.sigmoid_gate(y, gate[0])
         return self.o_proj(ops, y)
+
+
+def _take_projections(weights: WeightStore, spec: AttentionSpec, num_query_rows: int) -> list[Linear]:
+    """Takes the projections of q, k and v for all heads."""
+    sizes = [num_query_rows, spec.num_kv_heads * spec.key_width, spec.num_kv_heads * spec.value_width]
+
+    def take(name: str, num_outputs: int) -> Linear:
+        return linear(weights.scope(name), num_outputs, spec.input_width, has_bias=spec.has_qkv_bias)
+
+    if spec.num_fused_shares and weights.has_module("qkv_proj"):
+        num_shares = spec.num_fused_shares
+        if spec.num_kv_heads % num_shares:
+            raise BraidError(f"{weights.source}: {spec.num_kv_heads} KV heads cannot be stored in {num_shares} shares")
+        fused = take("qkv_proj", sum(sizes))
+        rows_by_share = np.arange(sum(sizes)).reshape(num_shares, -1)
+        parts = np.split(rows_by_share, np.cumsum(sizes[:2]) // num_shares, axis=1)
+        q_proj, k_proj, v_proj = (some_outputs(fused, rows.ravel()) for rows in parts)
+    else:
+        q_proj, k_proj, v_proj = map(take, ("q_proj", "k_proj", "v_proj"), sizes)
+    return [q_proj, k_proj, replace(v_proj, scale=spec.value_scale)]
 
 
 def _cache_scales(weights: WeightStore, name: str, num_heads: int, own_heads: list[int]) -> Weight | None:

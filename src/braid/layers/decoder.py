@@ -31,6 +31,8 @@ class DecoderSpec:
 
     @classmethod
     def read(cls, config: Config) -> "DecoderSpec":
+        if not config.flag("is_causal", True):
+            raise BraidError(f"{config.source}: attention that is not causal is not supported")
         return cls(
             hidden_size=config.integer("hidden_size"),
             num_layers=config.integer("num_hidden_layers", high=MAX_LAYERS),
@@ -105,12 +107,16 @@ class Decoder:
         self.own_layers = layout.layers(spec.num_layers)
         self.draft_head: DraftHead | None = None
 
-        table = weights.take("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        # Of two tied tables, a checkpoint may have kept either.
+        table_name = "model.embed_tokens.weight"
+        if spec.ties_embeddings and table_name not in weights and "lm_head.weight" in weights:
+            table_name = "lm_head.weight"
+        table = weights.take(table_name, spec.vocab_size, spec.hidden_size)
         self.embedding = Embedding(table, layout, spec.logit_scale)
         self.blocks = [block(weights.scope(f"model.layers.{number}"), number) for number in range(spec.num_layers)]
         self.norm = rms_norm(weights.scope("model.norm"), spec.norm)
         self.head: ColumnParallelLinear = self.embedding
-        if not spec.ties_embeddings or "lm_head.weight" in weights:
+        if table_name != "lm_head.weight" and (not spec.ties_embeddings or "lm_head.weight" in weights):
             head = linear(weights.scope("lm_head"), spec.vocab_size, spec.hidden_size, scale=spec.logit_scale)
             self.head = ColumnParallelLinear(head, layout)
 

@@ -1,31 +1,50 @@
 """Rotary position embeddings, and the scalings that stretch them over a longer context."""
 
 import math
+import sys
 
 import numpy as np
 from numpy.typing import NDArray
 
 from braid.checkpoint import Config
+from braid.checkpoint.overrides import FULL_ATTENTION, SHARED_ROPE_KEYS
+from braid.core import validation as check
 from braid.errors import BraidError
 from braid.ops import Rope
 
 Frequencies = NDArray[np.floating]
 
-# transformers' names. "dynamic" differs from "default" only past the model's context. "divisors" is the form in which
-# GGUF stores "llama3": one number for each frequency.
-_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "divisors")
-_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+# The config's key for the context that the user asks for. transformers changes two scalings as a sequence grows past
+# the trained context, which cached keys cannot follow. So this length decides for all sequences.
+ASKED_LENGTH = "braid_max_model_len"
+
+# transformers' names. "divisors" is the form in which GGUF stores "llama3": one number for each frequency.
+_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "divisors")
 _MAX_CONTEXT = 2**24
 
 
 def context_length(config: Config) -> int:
-    """Returns the model's context in tokens, stretched by its RoPE scaling."""
+    """Returns the model's context in tokens, stretched by its RoPE scaling.
+
+    A scaling that would change the results of short sequences too stretches it only as far as the user asks.
+    """
     length = config.integer("max_position_embeddings")
-    parameters = _gather_parameters(config, config.section("rope_parameters"))
-    if parameters.text("rope_type", "default") not in ("linear", "yarn"):
-        return length
-    stretched = parameters.integer("original_max_position_embeddings") * parameters.number("factor", 1.0)
-    return max(length, min(int(stretched), _MAX_CONTEXT))
+    section = config.section("rope_parameters")
+    parameters = _gather_parameters(config, section.section(FULL_ATTENTION) if FULL_ATTENTION in section else section)
+    trained = parameters.integer("original_max_position_embeddings")
+    asked = config.integer(ASKED_LENGTH, 1, high=sys.maxsize)
+    match parameters.text("rope_type", "default"):
+        case "linear" | "yarn":
+            return max(length, _stretched(trained, parameters))
+        case "dynamic":
+            return max(length, min(asked, _stretched(length, parameters)))
+        case "longrope":
+            return min(length, max(trained, asked))
+    return length
+
+
+def _stretched(length: int, parameters: Config) -> int:
+    return min(int(length * parameters.number("factor", 1.0)), _MAX_CONTEXT)
 
 
 def read_rope(config: Config, head_width: int, section: Config | None = None) -> Rope:
@@ -35,20 +54,28 @@ def read_rope(config: Config, head_width: int, section: Config | None = None) ->
     if width % 2 or not 0 < width <= head_width:
         raise BraidError(f"{parameters.source}: a head of {head_width} cannot have a rotary part of {width}")
     theta = parameters.number("rope_theta", 10000.0, low=1.001)
+    rope_type = parameters.choice("rope_type", _TYPES, "default")
+    if rope_type == "dynamic":
+        theta *= _dynamic_growth(config, parameters) ** (width / max(width - 2, 1))
     powers = theta ** (np.arange(0, width, 2, dtype=np.float32) / width).astype(np.float64)
     frequencies: Frequencies = 1 / powers.astype(np.float32)  # rounded as in training
     amplitude = 1.0
-    match parameters.choice("rope_type", _TYPES, "default"):
+    match rope_type:
         case "linear":
             frequencies = frequencies / parameters.number("factor")
-        case "divisors":
-            divisors: Frequencies = np.array(parameters.items("divisors", float, width // 2), np.float32)
-            frequencies = frequencies / divisors
         case "llama3":
             frequencies = _interpolate(frequencies, parameters, _ramp_by_turns(parameters, frequencies))
         case "yarn":
             frequencies = _interpolate(frequencies, parameters, _yarn_ramp(parameters, width, theta))
             amplitude = _yarn_amplitude(parameters)
+        case "longrope":
+            is_long = context_length(config) > parameters.integer("original_max_position_embeddings")
+            frequencies = frequencies / _divisors(parameters, "long_factor" if is_long else "short_factor", width)
+            amplitude = _longrope_amplitude(parameters)
+    # GGUF may have these two beside any scaling.
+    if "divisors" in parameters:
+        frequencies = frequencies / _divisors(parameters, "divisors", width)
+    amplitude *= parameters.number("amplitude_factor", 1.0)
     return Rope(head_width, frequencies.astype(np.float32), amplitude)
 
 
@@ -57,8 +84,35 @@ def _gather_parameters(config: Config, section: Config) -> Config:
     scaling = config.section("rope_scaling")
     parameters = scaling.with_defaults(rope_type=scaling.values.get("type")).with_defaults(**section.values)
     parameters = parameters.with_defaults(rope_type=parameters.values.get("type"))
-    parameters = parameters.with_defaults(**{key: config.values.get(key) for key in _TOP_LEVEL_KEYS})
-    return parameters.with_defaults(original_max_position_embeddings=config.values.get("max_position_embeddings"))
+    parameters = parameters.with_defaults(**{key: config.values.get(key) for key in SHARED_ROPE_KEYS})
+    length = config.integer("max_position_embeddings", _MAX_CONTEXT)  # a draft head's config may have none
+    key = "original_max_position_embeddings"
+    trained = config.integer(key, parameters.integer(key, length))  # the top level comes first, as in transformers
+    parameters = parameters.overridden({key: trained})
+    if parameters.text("rope_type", "default") in ("yarn", "longrope"):
+        return parameters.with_defaults(factor=length / trained)
+    return parameters
+
+
+def _divisors(parameters: Config, key: str, width: int) -> Frequencies:
+    """Returns a list with a positive number for each frequency."""
+    name = f"{parameters.source}: {parameters.text('rope_type', 'default')} RoPE's {key}"
+    if key not in parameters:
+        raise BraidError(f"{name} is missing")
+    numbers = [check.number(name, entry, low=1e-30) for entry in parameters.items(key, object, width // 2)]
+    return np.array(numbers, np.float32)
+
+
+def _dynamic_growth(config: Config, parameters: Config) -> float:
+    """Returns how much slower the slowest frequency gets, which is 1 within the trained context."""
+    factor = parameters.number("factor", 1.0)
+    return 1 + factor * (context_length(config) / config.integer("max_position_embeddings") - 1)
+
+
+def _longrope_amplitude(parameters: Config) -> float:
+    trained = parameters.integer("original_max_position_embeddings", low=2)
+    default = math.sqrt(1 + math.log(max(parameters.number("factor"), 1), trained))
+    return parameters.number("attention_factor", default)
 
 
 def _interpolate(frequencies: Frequencies, parameters: Config, ramp: Frequencies) -> Frequencies:
@@ -82,8 +136,8 @@ def _yarn_ramp(parameters: Config, width: int, theta: float) -> Frequencies:
     def pair_that_turns(times: float) -> float:
         return width / 2 * math.log(length / (2 * math.pi * times), theta)
 
-    first = pair_that_turns(parameters.number("beta_fast", 32))
-    last = pair_that_turns(parameters.number("beta_slow", 1))
+    first = pair_that_turns(parameters.number("beta_fast", 0, low=0) or 32)
+    last = pair_that_turns(parameters.number("beta_slow", 0, low=0) or 1)
     if parameters.flag("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)

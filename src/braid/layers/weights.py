@@ -10,6 +10,8 @@ def linear(
     weights: WeightStore, num_outputs: int, num_inputs: int, *, has_bias: bool = False, scale: float = 1.0
 ) -> Linear:
     weight = weights.take("weight", num_outputs, num_inputs)
+    if weights.is_gguf:  # which has no key for biases: llama.cpp adds those that are stored
+        has_bias = "bias" in weights
     if has_bias or (weights.is_packed() and "bias" in weights):  # some packers give every layer a bias
         return Linear(weight, weights.take("bias", num_outputs), scale)
     return Linear(weight, None, scale)

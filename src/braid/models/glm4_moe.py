@@ -10,6 +10,7 @@ from braid.checkpoint import Config, WeightStore
 from braid.checkpoint.gguf.translate import SIGMOID_ROUTING_KEYS, GgufConventions, GgufModel
 from braid.checkpoint.safetensors.conventions import FolderConventions
 from braid.core.batch import Batch
+from braid.errors import BraidError
 from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.block import Block, output_rows
 from braid.layers.decoder import Decoder, DecoderSpec
@@ -23,6 +24,7 @@ from braid.ops.sharding import RankLayout
 
 _DEFAULTS = {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}  # transformers'
 _MAX_MTP_LAYERS = 32
+_GGUF_SIGMOID = 2  # as expert_gating_func
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +112,14 @@ def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[Mt
 def _mtp_prefixes(config: Config) -> tuple[str, ...]:
     first_number = config.integer("num_hidden_layers")
     num_layers = config.integer("num_nextn_predict_layers", 1, low=0, high=_MAX_MTP_LAYERS)
+    num_layers = max(num_layers, 1)  # fine-tunes set the key to 0, and keep the tensors
     return tuple(f"model.layers.{first_number + depth}." for depth in range(num_layers))
 
 
 def _restore(file: GgufModel) -> dict[str, Any]:
     """Returns what GGUF says by its tensors alone, and llama.cpp's defaults where they are not transformers'."""
+    if file.keys.integer("expert_gating_func", _GGUF_SIGMOID) != _GGUF_SIGMOID:
+        raise BraidError(f"{file.keys.source}: an expert_gating_func other than the sigmoid is not supported")
     return {
         "use_qk_norm": bool(file.layers_with("attn_q_norm")),
         "first_k_dense_replace": file.keys.integer("leading_dense_block_count", 0, low=0),

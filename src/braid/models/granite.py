@@ -1,11 +1,13 @@
 """Granite: a plain decoder with four constant multipliers. Granite MoE has experts in every layer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from braid.checkpoint import Config, WeightStore
-from braid.checkpoint.gguf.translate import GgufConventions
+from braid.checkpoint.gguf.translate import GgufConventions, GgufModel
 from braid.checkpoint.safetensors.conventions import FolderConventions
 from braid.core.batch import Batch
+from braid.errors import BraidError
 from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.block import Block, output_rows
 from braid.layers.decoder import Decoder, DecoderSpec
@@ -82,16 +84,24 @@ _PUBLISHED_NAMES = {
 }
 _TRANSFORMERS_NAMES = {"mlp.gate.": "block_sparse_moe.router.", "mlp.experts.": "block_sparse_moe.experts."}
 
+
+def _restore(file: GgufModel) -> dict[str, Any]:
+    """Returns llama.cpp's default for the scale of attention, which is not transformers'."""
+    if not file.keys.flag("rope.scaling.finetuned", True):  # which this architecture uses to switch RoPE off
+        raise BraidError(f"{file.keys.source}: layers without RoPE (rope.scaling.finetuned) are not supported")
+    return {"attention_multiplier": file.keys.number("attention.scale", file.config.integer("head_dim") ** -0.5)}
+
+
 FAMILIES = (
     Family(
         model_type="granite",
         build=build,
-        gguf=GgufConventions(architecture="granite", keys=_GGUF_KEYS, interleaves_rope=True),
+        gguf=GgufConventions(architecture="granite", keys=_GGUF_KEYS, interleaves_rope=True, restore=_restore),
     ),
     Family(
         model_type="granitemoe",
         build=build,
         folder=FolderConventions(respellings=[_PUBLISHED_NAMES, _TRANSFORMERS_NAMES]),
-        gguf=GgufConventions(architecture="granitemoe", keys=_GGUF_KEYS, interleaves_rope=True),
+        gguf=GgufConventions(architecture="granitemoe", keys=_GGUF_KEYS, interleaves_rope=True, restore=_restore),
     ),
 )

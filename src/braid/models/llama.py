@@ -23,6 +23,7 @@ class LlamaConfig:
 
     @classmethod
     def read(cls, config: Config) -> "LlamaConfig":
+        config = config.with_defaults(max_position_embeddings=2048)  # the first Llama's configs have no such key
         return cls(decoder=DecoderSpec.read(config), attention=AttentionSpec.read(config), mlp=MlpSpec.read(config))
 
 

@@ -1,4 +1,4 @@
-"""MiMo-V2-Flash: narrow windows with sinks in most layers, full attention in the rest, and a sigmoid router.
+"""MiMo-V2-Flash and V2.5: narrow windows with sinks in most layers, full attention in the rest, and a sigmoid router.
 
 Its config comes with the publisher's keys or with transformers'.
 """
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from braid.checkpoint import Config, Weight, WeightStore
 from braid.checkpoint.formats import Indices
+from braid.checkpoint.gguf.keys import rotary_factor
 from braid.checkpoint.gguf.translate import SIGMOID_ROUTING_KEYS, GgufConventions, GgufModel
 from braid.checkpoint.safetensors.conventions import FolderConventions
 from braid.checkpoint.safetensors.packed import ScaleRows, stored_array
 from braid.core.arithmetic import ceil_div
 from braid.core.batch import Batch
+from braid.errors import BraidError
 from braid.layers.attention import MAX_HEAD_WIDTH, MAX_HEADS, Attention, AttentionSpec
 from braid.layers.block import Block, output_rows
 from braid.layers.decoder import Decoder, DecoderSpec, layer_kinds
@@ -31,6 +33,7 @@ from braid.ops.sharding import RankLayout
 
 _KEY_WIDTH = 192
 _VALUE_WIDTH = 128
+_VALUE_SCALE = 0.707
 _FP8_BLOCK_ROWS = 128
 
 
@@ -44,7 +47,8 @@ class MimoConfig:
     @classmethod
     def read(cls, config: Config) -> "MimoConfig":
         # transformers' default holds only where the key is absent. A null means that values are not scaled.
-        value_scale = config.number("attention_value_scale", 1.0 if "attention_value_scale" in config.values else 0.707)
+        default_scale = 1.0 if "attention_value_scale" in config.values else _VALUE_SCALE
+        value_scale = config.number("attention_value_scale", default_scale)
         config = config.with_defaults(
             rms_norm_eps=config.number("layernorm_epsilon", 1e-5),
             layer_types=config.values.get("hybrid_layer_pattern"),
@@ -98,7 +102,14 @@ def _read_attention(config: Config, kind: str, value_scale: float) -> AttentionS
         value_scale=value_scale,
         window=_read_window(config) if is_window else None,
         sinks_name="attention_sink_bias" if has_sinks else None,
+        num_fused_shares=_num_fused_shares(config),
     )
+
+
+def _num_fused_shares(config: Config) -> int:
+    """Returns the shares of a `qkv_proj`. In the publisher's FP8 files, each KV head of full attention has its own."""
+    is_fp8 = config.section("quantization_config").text("quant_method", "") == "fp8"
+    return config.integer("num_key_value_heads") if is_fp8 else 1
 
 
 def _read_window(config: Config) -> int:
@@ -167,6 +178,8 @@ def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[Mt
 
     def mtp_layer(number: int) -> MtpLayer:
         layer = weights.scope(f"model.mtp.layers.{number}")
+        layer.skip("embed_tokens.weight")  # these two are copies of the model's own
+        layer.skip("shared_head.head.weight")
         attention = replace(config.window_attention, first_position=number + 1)
         return MtpLayer(
             embedding_norm=rms_norm(layer.scope("enorm"), norm),
@@ -192,6 +205,8 @@ def _find_scale_rows(config: Config, layers: Mapping[str, Mapping[str, Weight]],
     own, and the last of them covers the first rows of V too.
     """
     attention, _, projection = name.rpartition(".")
+    if projection == "qkv_proj":
+        return _fused_scale_rows(config, layers[name], name)
     if projection not in ("k_proj", "v_proj"):
         return None
     keys = layers.get(f"{attention}.k_proj", {})
@@ -229,6 +244,24 @@ def _find_scale_rows(config: Config, layers: Mapping[str, Mapping[str, Weight]],
     return scale_rows
 
 
+def _fused_scale_rows(config: Config, tensors: Mapping[str, Weight], name: str) -> ScaleRows | None:
+    """Finds the FP8 scales of a `qkv_proj`, whose blocks of rows start anew with each share."""
+    if "weight" not in tensors or "weight_scale_inv" not in tensors:
+        return None
+    scales = tensors["weight_scale_inv"]
+    num_shares = _num_fused_shares(config)
+    rows_per_share = tensors["weight"].num_rows // num_shares
+    blocks_per_share = ceil_div(rows_per_share, _FP8_BLOCK_ROWS)
+    if scales.num_rows != num_shares * blocks_per_share:
+        raise BraidError(f"{config.source}: the scales of {name} do not fit {num_shares} shares of q, k and v")
+
+    def scale_rows(rows: Indices) -> NDArray[Any]:
+        shares, rows_in_share = np.divmod(rows, rows_per_share)
+        return np.asarray(stored_array(scales)[shares * blocks_per_share + rows_in_share // _FP8_BLOCK_ROWS])
+
+    return scale_rows
+
+
 def _restore(file: GgufModel) -> dict[str, Any]:
     """Reads what GGUF says layer by layer, and the config by the kind of layer. Its lists include the MTP layers."""
     num_layers = file.config.integer("num_hidden_layers")
@@ -247,10 +280,28 @@ def _restore(file: GgufModel) -> dict[str, Any]:
         "add_full_attention_sink_bias": "full_attention" in kinds_with_sinks,
         "add_swa_attention_sink_bias": "sliding_attention" in kinds_with_sinks,
         "sliding_window": file.keys.integer("attention.sliding_window"),
-        "attention_value_scale": file.keys.number("attention.value_scale", 1.0),
+        "attention_value_scale": file.keys.number("attention.value_scale", _VALUE_SCALE),  # early files lack it
+        "rope_parameters": _rope_by_kind(file),
     }
 
 
+def _rope_by_kind(file: GgufModel) -> dict[str, Any]:
+    """Returns RoPE's keys for each kind of layer. A file's scaling is that of full attention alone."""
+    full = file.config.section("rope_parameters").values
+    sliding = {key: full[key] for key in ("partial_rotary_factor", "amplitude_factor")}
+    if "rope.dimension_count_swa" in file.keys:
+        rotary_width = file.keys.integer("rope.dimension_count_swa")
+        sliding["partial_rotary_factor"] = rotary_factor(rotary_width, file.config.integer("head_dim"))
+    return {"full_attention": full, "sliding_attention": sliding}
+
+
+_OUTRANKING_KEYS = {
+    "sliding_window": "sliding_window_size",
+    "layernorm_epsilon": "rms_norm_eps",
+    "hybrid_layer_pattern": "layer_types",
+    "moe_layer_freq": "mlp_layer_types",
+    "swa_rope_theta": "rope_parameters.sliding_attention.rope_theta",
+}
 _GGUF = GgufConventions(
     architecture="mimo2",
     keys={**SIGMOID_ROUTING_KEYS, "swa_rope_theta": "rope.freq_base_swa"},
@@ -261,6 +312,8 @@ _GGUF = GgufConventions(
         "eh_proj": "nextn.eh_proj",
         "enorm": "nextn.enorm",
         "hnorm": "nextn.hnorm",
+        "embed_tokens": "nextn.embed_tokens",
+        "shared_head.head": "nextn.shared_head_head",
     },
     restore=_restore,
 )
@@ -271,7 +324,7 @@ FAMILIES = (
         build=build,
         mtp=Mtp(build=build_mtp, reads_after_norm=False),
         folder=FolderConventions(
-            outranking_keys={"sliding_window": "sliding_window_size"}, find_scale_rows=_find_scale_rows
+            containers={"mimo_v2": ()}, outranking_keys=_OUTRANKING_KEYS, find_scale_rows=_find_scale_rows
         ),
         gguf=_GGUF,
     ),

@@ -14,6 +14,8 @@ from braid.models.family import Family
 from braid.ops import Ops, Tensor
 from braid.ops.sharding import RankLayout
 
+_DEFAULT_WINDOW = 4096  # transformers', where the key is absent
+
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2Config:
@@ -34,13 +36,14 @@ class Qwen2Config:
 
 def read_windows(config: Config, first_window_layer: int) -> list[int | None]:
     """Returns each layer's window, or None for one that sees all keys. Qwen3's configs say it in the same way."""
-    if not (config.flag("use_sliding_window", False) and "sliding_window" in config):
+    is_null = "sliding_window" in config.values and "sliding_window" not in config
+    if is_null or not config.flag("use_sliding_window", False):
         return [None] * DecoderSpec.read(config).num_layers
 
     def default_kind(number: int) -> str:
         return "sliding_attention" if number >= first_window_layer else "full_attention"
 
-    window = config.integer("sliding_window")
+    window = config.integer("sliding_window", _DEFAULT_WINDOW)
     kinds = layer_kinds(config, "layer_types", ("full_attention", "sliding_attention"), default_kind)
     return [window if kind == "sliding_attention" else None for kind in kinds]
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from braid.checkpoint import Config, WeightStore
 from braid.checkpoint.gguf.translate import GgufConventions, GgufModel
-from braid.checkpoint.safetensors.conventions import AUDIO_PART, VISION_PART, FolderConventions, Prefixes
+from braid.checkpoint.safetensors.conventions import FolderConventions
+from braid.checkpoint.safetensors.prefixes import Prefixes
+from braid.checkpoint.store import AUDIO_PART, VISION_PART
 from braid.core.batch import Batch
 from braid.layers.attention import Attention, AttentionSpec
 from braid.layers.block import Block, output_rows
@@ -76,6 +78,7 @@ class Qwen3Config:
 
     @classmethod
     def read(cls, config: Config) -> "Qwen3Config":
+        windowed = config  # with its nulls: a null window is none, and an absent one has a default
         config = config.with_defaults(**_DEFAULTS[config.text("model_type")])
         has_experts = config.text("model_type") != "qwen3"
         decoder = DecoderSpec.read(config)
@@ -84,7 +87,7 @@ class Qwen3Config:
         first_window_layer = 0 if has_experts else config.integer("max_window_layers", 28, low=0)
         return cls(
             decoder=decoder,
-            attention=[replace(attention, window=window) for window in read_windows(config, first_window_layer)],
+            attention=[replace(attention, window=window) for window in read_windows(windowed, first_window_layer)],
             mlp=read_mlps(config, decoder.num_layers, has_experts),
         )
 
@@ -109,6 +112,7 @@ def build(weights: WeightStore, keys: Config, layout: RankLayout) -> Decoder:
 
 # How the checkpoints are stored.
 
+OUTRANKING_EXPERT_KEYS = {"num_experts": "num_local_experts"}
 GGUF_EXPERT_KEYS = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
 GGUF_EXPERT_NAMES = {
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
@@ -121,9 +125,17 @@ GGUF_EXPERT_NAMES = {
 def restore_experts(file: GgufModel) -> dict[str, Any]:
     """Returns the experts' keys that GGUF lacks.
 
-    llama.cpp always renormalizes, and tells dense layers by their tensors.
+    llama.cpp always renormalizes, and tells dense layers by their tensors. Ollama has a key for the former.
     """
-    return {"norm_topk_prob": True, "mlp_only_layers": file.layers_with("ffn_up")}
+    widths = {
+        "moe_intermediate_size": file.num_outputs("ffn_up_exps"),
+        "shared_expert_intermediate_size": file.num_outputs("ffn_up_shexp"),
+    }
+    return {
+        **{key: width for key, width in widths.items() if key not in file.config},
+        "norm_topk_prob": file.keys.flag("norm_top_k_prob", True),
+        "mlp_only_layers": file.layers_with("ffn_up"),
+    }
 
 
 def _gguf(architecture: str) -> GgufConventions:
@@ -134,6 +146,7 @@ def _gguf(architecture: str) -> GgufConventions:
 
 _THINKER = FolderConventions(
     prefixes=[Prefixes(model="thinker.model.", top="thinker.")],
+    outranking_keys=OUTRANKING_EXPERT_KEYS,
     other_parts={
         VISION_PART: ("thinker.visual.",),
         AUDIO_PART: ("thinker.audio_tower.",),

@@ -21,7 +21,15 @@ from braid.layers.mlp import MlpSpec
 from braid.layers.weights import NormSpec, linear, rms_norm
 from braid.models.family import Family, Mtp
 from braid.models.heads.mtp import MtpLayer
-from braid.models.qwen3 import GGUF_EXPERT_KEYS, GGUF_EXPERT_NAMES, QwenExperts, build_mlp, read_mlps, restore_experts
+from braid.models.qwen3 import (
+    GGUF_EXPERT_KEYS,
+    GGUF_EXPERT_NAMES,
+    OUTRANKING_EXPERT_KEYS,
+    QwenExperts,
+    build_mlp,
+    read_mlps,
+    restore_experts,
+)
 from braid.ops import Ops, Tensor
 from braid.ops.sharding import RankLayout
 
@@ -55,7 +63,7 @@ class Qwen3NextConfig:
             return "full_attention" if (number + 1) % interval == 0 else "linear_attention"
 
         kinds = layer_kinds(config, "layer_types", ("linear_attention", "full_attention"), default_kind)
-        tiled = is_gguf and model_type != "qwen3_next"
+        tiled = is_gguf and config.flag("tiles_value_heads", model_type != "qwen3_next")
         return cls(
             decoder=decoder,
             attention=attention,
@@ -119,6 +127,8 @@ def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[Mt
     config = Qwen3NextConfig.read(keys, weights.is_gguf)
     norm = config.decoder.norm
     head = weights.scope("mtp")
+    head.skip("embed_tokens.weight")  # these two are copies of the model's own
+    head.skip("shared_head.head.weight")
     layer = head.scope("layers.0")
     attention = replace(config.attention, first_position=1)
     mlp = QwenExperts.read(keys.with_defaults(**_DEFAULTS)) if layer.has_module("mlp.gate") else MlpSpec.read(keys)
@@ -135,7 +145,11 @@ def build_mtp(weights: WeightStore, keys: Config, layout: RankLayout) -> list[Mt
 
 # How the checkpoints are stored.
 
-_GGUF_KEYS = {**GGUF_EXPERT_KEYS, "full_attention_interval": "full_attention_interval"}
+_GGUF_KEYS = {
+    **GGUF_EXPERT_KEYS,
+    "full_attention_interval": "full_attention_interval",
+    "tiles_value_heads": "ssm.v_head_reordered",  # Ollama's
+}
 _GGUF_NAMES = {
     **GGUF_EXPERT_NAMES,
     "post_attention_layernorm": "post_attention_norm",
@@ -154,19 +168,26 @@ _GGUF_NAMES = {
     "pre_fc_norm_embedding": "nextn.enorm",
     "pre_fc_norm_hidden": "nextn.hnorm",
     "norm": "nextn.shared_head_norm",
+    "embed_tokens": "nextn.embed_tokens",
+    "shared_head.head": "nextn.shared_head_head",
 }
 
 
 def _restore(file: GgufModel) -> dict[str, Any]:
     """Turns the stored -exp(A_log) back into A_log, and reads DeltaNet's sizes, which GGUF gives Mamba's names."""
-    for name, weight in file.tensors.items():
+    for name, weight in list(file.tensors.items()):
         if name.endswith(".ssm_a"):
             file.tensors[name] = weight.map(lambda values: np.log(np.maximum(-values, 1e-38)))
+        elif name.endswith(".ssm_dt"):  # as Ollama names it
+            file.tensors.setdefault(f"{name}.bias", file.tensors.pop(name))
     keys = file.keys
+    num_layers = file.config.integer("num_hidden_layers")
     layer_types = None
     if "attention.recurrent_layers" in keys:  # which lists the MTP layer too
-        flags = keys.items("attention.recurrent_layers", int)[: file.config.integer("num_hidden_layers")]
+        flags = keys.items("attention.recurrent_layers", int)[:num_layers]
         layer_types = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in flags]
+    elif "full_attention_interval" not in keys and (recurrent := set(file.layers_with("ssm_out"))):
+        layer_types = ["linear_attention" if number in recurrent else "full_attention" for number in range(num_layers)]
     return {
         **restore_experts(file),
         "layer_types": layer_types,
@@ -183,7 +204,7 @@ def _family(model_type: str, architecture: str, containers: Mapping[str, tuple[s
         model_type=model_type,
         build=build,
         mtp=Mtp(build=build_mtp, reads_after_norm=True),
-        folder=FolderConventions(containers=containers),
+        folder=FolderConventions(containers=containers, outranking_keys=OUTRANKING_EXPERT_KEYS),
         gguf=GgufConventions(
             architecture=architecture, keys=_GGUF_KEYS, names=_GGUF_NAMES, has_query_gates=True, restore=_restore
         ),

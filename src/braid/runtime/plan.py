@@ -20,6 +20,7 @@ from braid.engine.drafting.head import HeadDrafter, num_hidden_rows
 from braid.engine.drafting.length import AdaptiveLength, DraftLength
 from braid.engine.drafting.ngram import NgramDrafter
 from braid.errors import BraidError
+from braid.layers.rope import ASKED_LENGTH
 from braid.ops.sharding import LayoutError, RankLayout
 from braid.runtime.budget import Budget, Capacity, RankMemory
 from braid.runtime.layouts import check_layout, describe_possible_layouts, layout_of
@@ -55,6 +56,9 @@ class Plan:
         backend_name, device = choose_backend(options.backend, options.device, options.cpu_moe)
         warn_about_gpu(options.backend, backend_name, device)
         self.options = replace(options, backend=backend_name, device=device)
+        if options.max_model_len:  # on which some scalings of RoPE depend
+            length = {ASKED_LENGTH: options.max_model_len}
+            checkpoint = replace(checkpoint, config=checkpoint.config.overridden(length))
         self.layout = layout_of(self.options)
         self._is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
         try:
@@ -187,6 +191,7 @@ class Plan:
     def _open_on_ranks(self, ranks: Ranks, name: str | os.PathLike[str]) -> list[RankMemory]:
         """Has each rank describe its share, and returns what each needs and has."""
         options = self.options
+        options = replace(options, hf_overrides={**(options.hf_overrides or {}), ASKED_LENGTH: options.max_model_len})
         model = _portable_name(name, options.revision, ranks)
         if options.speculation.model:
             head = _portable_name(options.speculation.model, options.speculation.revision, ranks)

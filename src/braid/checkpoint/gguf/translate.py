@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.gguf.keys import BY_LAYER, check_unread_keys, model_keys, refuse_list, rope_parameters
 from braid.checkpoint.gguf.names import stored_name
-from braid.checkpoint.store import MTP_PART, WeightStore
+from braid.checkpoint.store import AUDIO_PART, MTP_PART, VISION_PART, WeightStore
 from braid.checkpoint.weight import Weight
 
 _MAX_BLOCKS = 4096
@@ -27,16 +28,17 @@ _USUAL_KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
     "hidden_act": "hidden_activation",
+    "is_causal": "attention.causal",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
-_ROPE_KEYS = {
-    "factor": "rope.scaling.factor",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
+# What Ollama's files hold beside the text model, and the head of a classifier.
+_OTHER_PARTS = {
+    VISION_PART: ("v.", "mm."),
+    AUDIO_PART: ("a.",),
+    "an MTP head in Ollama's layout": ("mtp.",),  # its norms are not stored as llama.cpp's converter stores them
+    "the classifier": ("cls.",),
 }
 SIGMOID_ROUTING_KEYS = {  # for `ExpertsSpec.read_sigmoid_routed`
     "n_routed_experts": "expert_count",
@@ -57,8 +59,14 @@ class GgufModel:
 
     def layers_with(self, module: str) -> list[int]:
         """Returns the numbers of the blocks that have a weight with this GGUF name."""
-        matches = (re.fullmatch(rf"blk\.(\d+)\.{module}\.weight", name) for name in self.tensors)
+        matches = (re.fullmatch(rf"blk\.(0|[1-9][0-9]*)\.{module}\.weight", name) for name in self.tensors)
         return [int(match[1]) for match in matches if match]
+
+    def num_outputs(self, module: str) -> int | None:
+        """Returns the rows of the first matrix with this GGUF name, or of one in its stack, if there is any."""
+        numbers = self.layers_with(module)
+        shape = self.tensors[f"blk.{numbers[0]}.{module}.weight"].shape if numbers else ()
+        return shape[-2] if len(shape) > 1 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,12 +91,13 @@ def translate(
     architectures = tuple(dict.fromkeys(conventions.architecture for conventions in families.values()))
     architecture = metadata.choice("general.architecture", architectures)
     source = metadata.source
-    model_keys = [key for key in metadata.values if not key.startswith("tokenizer.")]  # the vocabulary stays packed
-    keys = Config({key.removeprefix(f"{architecture}."): metadata.values[key] for key in model_keys}, source)
+    keys = model_keys(metadata, architecture)
     model_type = _choose_model_type(architecture, keys, families)
     conventions = families[model_type]
 
-    values = {ours: keys.values.get(theirs) for ours, theirs in {**_USUAL_KEYS, **conventions.keys}.items()}
+    translated = {**_USUAL_KEYS, **conventions.keys}
+    check_unread_keys(keys, read=translated.values())
+    values = {ours: keys.values.get(theirs) for ours, theirs in translated.items()}
     values |= _implied_keys(keys, tensors)
     values["model_type"] = model_type
     file = GgufModel(keys, Config(values, source), tensors)
@@ -96,11 +105,14 @@ def translate(
     if conventions.interleaves_rope:
         _undo_rope_interleaving(file)
     config = Config({**values, **conventions.restore(file)}, source)
+    for ours, theirs in translated.items():
+        if theirs in BY_LAYER and isinstance(config.values[ours], list):
+            refuse_list(keys, theirs)
 
     num_layers = config.integer("num_hidden_layers")
     mtp_prefixes = tuple(f"blk.{number}." for number in range(num_layers, keys.integer("block_count")))
     names = partial(stored_name, own_names=conventions.names, num_layers=num_layers, stored=tensors)
-    return config, WeightStore(source, tensors, names, {MTP_PART: mtp_prefixes}, is_gguf=True)
+    return config, WeightStore(source, tensors, names, {**_OTHER_PARTS, MTP_PART: mtp_prefixes}, is_gguf=True)
 
 
 def _choose_model_type(architecture: str, keys: Config, families: Mapping[str, GgufConventions]) -> str:
@@ -113,6 +125,7 @@ def _choose_model_type(architecture: str, keys: Config, families: Mapping[str, G
 
 def _implied_keys(keys: Config, tensors: dict[str, Weight]) -> dict[str, Any]:
     """Returns the keys that are no copy of one of GGUF's, but follow from several or from the tensors."""
+    refuse_list(keys, "attention.head_count")
     default_head_width = keys.integer("embedding_length") // keys.integer("attention.head_count")
     head_width = keys.integer("attention.key_length", default_head_width)
     num_blocks = keys.integer("block_count", high=_MAX_BLOCKS)
@@ -120,23 +133,10 @@ def _implied_keys(keys: Config, tensors: dict[str, Weight]) -> dict[str, Any]:
     return {
         "num_hidden_layers": num_blocks - keys.integer("nextn_predict_layers", 0, low=0),
         "head_dim": head_width,
-        "rope_parameters": _rope_parameters(keys, tensors, head_width),
+        "rope_parameters": rope_parameters(keys, tensors, head_width),
         "vocab_size": embedding.num_rows if embedding else 1,  # the model reports the missing tensor
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }
-
-
-def _rope_parameters(keys: Config, tensors: dict[str, Weight], head_width: int) -> dict[str, Any]:
-    rope = {ours: keys.values.get(theirs) for ours, theirs in _ROPE_KEYS.items()}
-    rope["rope_type"] = keys.text("rope.scaling.type", "none").replace("none", "default")
-    if "rope_freqs.weight" in tensors:
-        rope["rope_type"] = "divisors"
-        rope["divisors"] = tensors.pop("rope_freqs.weight").to_floats().ravel().tolist()
-    # The half keeps the rotary width whole when the factor is multiplied by the head's width and truncated.
-    rope["partial_rotary_factor"] = (keys.integer("rope.dimension_count", head_width) + 0.5) / head_width
-    return rope
 
 
 def _undo_rope_interleaving(file: GgufModel) -> None:

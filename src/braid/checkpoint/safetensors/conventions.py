@@ -1,29 +1,18 @@
 """Finds the text model in a folder: its config among others, and its tensors under their stored names."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from braid.checkpoint.config import Config
+from braid.checkpoint.overrides import apply_overrides
 from braid.checkpoint.safetensors.folder import read_folder
+from braid.checkpoint.safetensors.prefixes import Prefixes, extra_parts, find_prefixes
 from braid.checkpoint.safetensors.quantized import FindScaleRows
-from braid.checkpoint.store import MTP_PART, WeightStore
-
-VISION_PART = "the vision encoder"
-AUDIO_PART = "the audio encoder"
+from braid.checkpoint.store import AUDIO_PART, MTP_PART, VISION_PART, WeightStore
 
 _INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")  # a container's outrank its text config's
-
-
-class Prefixes(NamedTuple):
-    """Where a container keeps the text model."""
-
-    model: str  # stands for "model."
-    top: str  # comes before the other names, such as "lm_head"
-
-
-_USUAL_PREFIXES = (Prefixes("model.", ""), Prefixes("model.language_model.", ""))
 _USUAL_PARTS = {VISION_PART: ("model.visual.", "visual."), AUDIO_PART: ("audio_tower.",)}
 
 
@@ -38,7 +27,7 @@ class FolderConventions:
     mtp_prefixes: Callable[[Config], tuple[str, ...]] = lambda config: ("mtp.", "model.mtp.")
     # Other ways to name the tensors, the publisher's first. Each replaces some pieces of the names that models use.
     respellings: Sequence[Mapping[str, str]] = ()
-    # Config keys that have another spelling, which outranks them. Overriding such a key removes the other.
+    # Config keys that have another spelling, which outranks them. Dots in it lead into objects.
     outranking_keys: Mapping[str, str] = field(default_factory=dict)
     find_scale_rows: FindScaleRows = lambda config, layers, name: None
 
@@ -48,36 +37,61 @@ def text_config(whole: Config, conventions: FolderConventions, overrides: Mappin
 
     An override may name one of its keys by itself, or inside the container's keys.
     """
-    whole = whole.overridden(overrides)
+    path = conventions.containers.get(whole.overridden(overrides).text("model_type"), ())
+    own_overrides = {key: value for key, value in overrides.items() if key not in path}
     text = whole
+    nested = Config(overrides, "hf_overrides")
     inherited: dict[str, Any] = {}
-    for key in conventions.containers.get(whole.text("model_type"), ()):
+    for key in path:
         inherited |= {name: text.values[name] for name in _INHERITED_KEYS if name in text}
         if key in text:
             text = text.section(key)
+        if key in nested:
+            nested = nested.section(key)
+            own_overrides = {name: value for name, value in nested.values.items() if name not in path} | own_overrides
     values = {"eos_token_id": whole.values.get("eos_token_id"), **text.values, **inherited}
-    for key, outranking in conventions.outranking_keys.items():
-        if key in overrides:
-            values.pop(outranking, None)
-    return Config(values, text.source).overridden(overrides)
+    return apply_overrides(Config(values, text.source), own_overrides, conventions.outranking_keys)
+
+
+def open_model_folder(folder: Path, config: Config, named: Path | None, conventions: FolderConventions) -> WeightStore:
+    """Lists a model's weights. Whatever lies outside the text model's modules is another part."""
+    weights = open_folder(folder, config, named, conventions)
+    other_parts = dict(weights.other_parts)
+    prefixes = find_prefixes(weights.tensors, conventions.prefixes)
+    for part, found in extra_parts(weights.tensors, prefixes, known=other_parts).items():
+        other_parts[part] = (*other_parts.get(part, ()), *found)
+    return replace(weights, other_parts=other_parts)
 
 
 def open_folder(folder: Path, config: Config, named: Path | None, conventions: FolderConventions) -> WeightStore:
     """Lists a folder's weights. `named` is a file in it that the user pointed at."""
-    tensors = read_folder(folder, config, named, conventions.find_scale_rows)
+
+    def mtp_prefixes(prefixes: Prefixes) -> tuple[str, ...]:
+        usual = conventions.mtp_prefixes(config)
+        return tuple(dict.fromkeys([*usual, *map(prefixes.stored, usual)]))
+
+    def essential_among(names: Collection[str]) -> list[str]:
+        prefixes = find_prefixes(names, conventions.prefixes)
+        own = prefixes.of_text_model()
+        of_head = mtp_prefixes(prefixes)
+        return [name for name in names if name.startswith(own) and not name.startswith(of_head)]
+
+    tensors = read_folder(folder, config, named, conventions.find_scale_rows, essential_among=essential_among)
+    prefixes = find_prefixes(tensors, conventions.prefixes)
     other_parts: dict[str, tuple[str, ...]] = dict(_USUAL_PARTS)
-    for part, prefixes in conventions.other_parts.items():
-        other_parts[part] = (*other_parts.get(part, ()), *prefixes)
-    other_parts[MTP_PART] = conventions.mtp_prefixes(config)
-    return WeightStore(str(folder), tensors, _name_translator(tensors, conventions), other_parts)
+    for part, own_prefixes in conventions.other_parts.items():
+        other_parts[part] = (*other_parts.get(part, ()), *own_prefixes)
+    other_parts[MTP_PART] = mtp_prefixes(prefixes)
+    return WeightStore(str(folder), tensors, _name_translator(tensors, prefixes, conventions), other_parts)
 
 
-def _name_translator(stored: Collection[str], conventions: FolderConventions) -> Callable[[str], str]:
+def _name_translator(
+    stored: Collection[str], prefixes: Prefixes, conventions: FolderConventions
+) -> Callable[[str], str]:
     """Returns the function from the names that models use to the stored ones."""
-    prefixes = _find_prefixes(stored, (*_USUAL_PREFIXES, *conventions.prefixes))
 
     def stored_name(name: str) -> str:
-        name = prefixes.model + name.removeprefix("model.") if name.startswith("model.") else prefixes.top + name
+        name = prefixes.stored(name)
         if not conventions.respellings or name in stored:
             return name
         candidates = [_respelled(name, pieces) for pieces in conventions.respellings]
@@ -90,11 +104,3 @@ def _respelled(name: str, pieces: Mapping[str, str]) -> str:
     for piece, replacement in pieces.items():
         name = name.replace(piece, replacement)
     return name
-
-
-def _find_prefixes(stored: Collection[str], candidates: Sequence[Prefixes]) -> Prefixes:
-    """Tells the prefixes from the tensors' names, since configs do not say."""
-    for prefixes in candidates:
-        if any(name.startswith(f"{prefixes.model}layers.") for name in stored):
-            return prefixes
-    return candidates[0]

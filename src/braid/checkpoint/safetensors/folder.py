@@ -1,6 +1,7 @@
 """Folders as transformers saves them."""
 
 import functools
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -9,8 +10,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from braid.checkpoint.config import Config, read_config
-from braid.checkpoint.files import UNFINISHED, why_missing
+from braid.checkpoint.files import UNFINISHED
 from braid.checkpoint.formats import BF16, F16, F32, Format
+from braid.checkpoint.safetensors.index import INDEX, EssentialAmong, WeightFiles, choose_files
 from braid.checkpoint.safetensors.quantized import FindScaleRows, gather_layers
 from braid.checkpoint.safetensors.schemes import SUPPORTED
 from braid.checkpoint.safetensors.table import Entry, TensorTable, TensorType
@@ -18,7 +20,9 @@ from braid.checkpoint.store import Stored, WeightStore
 from braid.checkpoint.weight import TensorFile
 from braid.errors import BraidError
 
-INDEX = "model.safetensors.index.json"
+logger = logging.getLogger("braid")
+
+__all__ = ["INDEX", "LENGTH_BYTES", "QUANTIZATION_FILES", "assume_weights", "read_folder"]
 
 # Older tools keep their config in a file of its own, and may leave the method to be told from the file's name.
 _METHOD_BY_FILE = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -26,12 +30,19 @@ QUANTIZATION_FILES = tuple(_METHOD_BY_FILE)
 
 LENGTH_BYTES = 8  # a file begins with the length of its header
 
+_BUFFER = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$")  # old exports saved what the config defines
+
 
 def read_folder(
-    folder: Path, config: Config, named: Path | None, find_scale_rows: FindScaleRows
+    folder: Path,
+    config: Config,
+    named: Path | None,
+    find_scale_rows: FindScaleRows,
+    *,
+    essential_among: EssentialAmong = list,
 ) -> Mapping[str, Stored]:
     """Reads the headers of a folder's weight files. `named` is a file in the folder that the user pointed at."""
-    table = _read_table(_weight_files(folder, named))
+    table = _read_table(choose_files(folder, named, essential_among))
     return gather_layers(str(folder), _with_quantization(folder, config), table, find_scale_rows)
 
 
@@ -62,33 +73,26 @@ def _with_quantization(folder: Path, config: Config) -> Config:
     return config
 
 
-def _weight_files(folder: Path, named: Path | None) -> list[Path]:
-    """Returns the files that the index lists and those with the usual names, unless the user named another."""
-    listed = read_config(folder / INDEX, optional=True).section("weight_map")
-    names = {listed.text(tensor) for tensor in listed.values}
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise BraidError(f"{folder / INDEX} lists {name}, which is outside its folder")
-        if not (folder / name).exists():
-            raise BraidError(f"{folder / name} is missing; {INDEX} lists it{why_missing(folder / name)}")
-    paths = sorted({folder / name for name in names} | set(folder.glob("model*.safetensors")))
-    if named and named not in paths:
-        return [named]
-    if not paths:
-        remark = why_missing(folder, "*") or " (pickled weights are never loaded)"
-        raise BraidError(f"{folder} has no model*.safetensors or .gguf file{remark}")
-    return paths
-
-
-def _read_table(paths: list[Path]) -> TensorTable:
+def _read_table(files: WeightFiles) -> TensorTable:
     entries: dict[str, Entry] = {}
-    for path in paths:
+    for path in files.required:
         for name, entry in _read_header(path).items():
-            if name in entries:
+            if name in entries and name not in files.listed:
                 raise BraidError(f"{path}: the tensor {name} is in another file too")
-            if not name.endswith("rotary_emb.inv_freq"):  # old exports saved what the config defines
+            if name not in entries or path.name == Path(files.listed[name]).name:
                 entries[name] = entry
-    return TensorTable(entries)
+    for path in files.optional:
+        try:
+            further = _read_header(path)
+        except BraidError as error:
+            logger.warning("leaving out a file: %s", error)
+            continue
+        is_listed = path.name in files.listed.values()
+        if is_listed or entries.keys().isdisjoint(further):
+            entries |= {name: entry for name, entry in further.items() if name not in entries}
+        else:
+            logger.warning("leaving out %s, whose tensors are in another file too", path)
+    return TensorTable({name: entry for name, entry in entries.items() if not _BUFFER.search(name)})
 
 
 def _read_header(path: Path) -> dict[str, Entry]:

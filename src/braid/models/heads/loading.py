@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from braid.checkpoint import Checkpoint, WeightStore, locate
+from braid.checkpoint import Checkpoint, Config, WeightStore, locate
 from braid.checkpoint.config import read_config
 from braid.checkpoint.gguf.companions import mtp_files
 from braid.checkpoint.safetensors.conventions import FolderConventions, open_folder
@@ -12,6 +12,7 @@ from braid.checkpoint.store import MTP_PART
 from braid.config.speculative import SpeculativeConfig
 from braid.errors import BraidError
 from braid.layers.decoder import Decoder
+from braid.models.family import Mtp
 from braid.models.heads.eagle3 import Eagle3
 from braid.models.heads.mtp import MtpHead
 from braid.models.registry import family_of, open_checkpoint
@@ -45,13 +46,27 @@ def add_draft_head(
             f"{config.model or target.path} has no MTP head for this model; "
             'speculative_config can name an mtp-*.gguf or EAGLE-3 "model", or the method "ngram"'
         )
-    config = replace(config, method="mtp")
     weights = replace(source.weights, target=target.weights.target)
+    if config.is_optional and not _is_sound(mtp, weights, target.config):
+        return config, None
+    config = replace(config, method="mtp")
     layers = mtp.build(weights, target.config, layout)
     weights.check_all_taken(MTP_PART)
     reads_after_norm = mtp.reads_after_norm if config.hidden_after_norm is None else config.hidden_after_norm
     model.draft_head = MtpHead(model, layers[: config.max_drafts], reads_after_norm)
     return config, None if source is target else weights
+
+
+def _is_sound(mtp: Mtp, weights: WeightStore, config: Config) -> bool:
+    """Tells whether a head's tensors fit the model, and warns if they do not. All ranks get the same answer."""
+    trial = weights.for_trial()
+    try:
+        mtp.build(trial, config, RankLayout())
+        trial.check_all_taken(MTP_PART)
+    except BraidError as error:
+        logger.warning("not drafting, since the MTP head is damaged: %s", error)
+        return False
+    return True
 
 
 def _is_eagle3(path: Path, config: SpeculativeConfig) -> bool:

@@ -1,0 +1,100 @@
+"""Chooses a folder's weight files. Its index may be stale or partial, and files of an earlier save may remain."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from braid.checkpoint.config import read_config
+from braid.checkpoint.files import why_missing
+from braid.errors import BraidError
+
+logger = logging.getLogger("braid")
+
+INDEX = "model.safetensors.index.json"
+
+EssentialAmong = Callable[[Collection[str]], Collection[str]]  # those of some tensors that the text model is made of
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
+
+
+class WeightFiles(NamedTuple):
+    required: list[Path]
+    optional: list[Path]  # one that is damaged, or that repeats other files' tensors, is left out
+    listed: Mapping[str, str]  # the index's file for each tensor
+
+
+def choose_files(folder: Path, named: Path | None, essential_among: EssentialAmong) -> WeightFiles:
+    """Returns the files that transformers would read, and others with such names, unless the user named another."""
+    present = {path.name for path in folder.glob("model*.safetensors")}
+    listed = _read_index(folder, is_needed=_SINGLE_FILE not in present)
+    in_index = set(listed.values())
+    existing = present | {name for name in in_index if (folder / name).exists()}
+    if named and named not in {folder / name for name in existing}:
+        return WeightFiles([named], [], {})
+
+    essential = {listed[tensor] for tensor in essential_among(listed)} or in_index
+    if _SINGLE_FILE in present:
+        # It outranks an index, unless that lists it, and so is no copy from another folder.
+        required = essential if _SINGLE_FILE in essential else {_SINGLE_FILE}
+    elif essential & existing:
+        required = essential
+    else:
+        required = _complete_shards(present) or essential or present
+    if not required:
+        remark = why_missing(folder, "*") or " (pickled weights are never loaded)"
+        raise BraidError(f"{folder} has no model*.safetensors or .gguf file{remark}")
+    if missing := _paths(folder, required - existing):
+        raise BraidError(f"{missing[0]} is missing; {INDEX} lists it{why_missing(missing[0])}")
+    if essential and required != essential:
+        logger.warning("%s does not describe the files that are there, and is ignored", folder / INDEX)
+        listed = {}
+        in_index = set()
+
+    # Shards that the index leaves out still belong to its save, and those with other numbers to an earlier one.
+    series = set(map(_series, required)) - {None}
+    others = (existing | in_index) - required
+    unlisted_shards = {name for name in others - in_index if _series(name)}
+    stale = {name for name in unlisted_shards if _series(name) not in series and name.startswith("model-0")}
+    if stale:
+        logger.warning("%s: ignoring the shards of another save: %s", folder, ", ".join(sorted(stale)))
+    return WeightFiles(_paths(folder, required), _paths(folder, others - stale), listed)
+
+
+def _read_index(folder: Path, is_needed: bool) -> dict[str, str]:
+    """Returns the file of each tensor. A damaged index that is not needed lists nothing."""
+    try:
+        weight_map = read_config(folder / INDEX, optional=True).section("weight_map")
+        listed = {tensor: weight_map.text(tensor) for tensor in weight_map.values}
+    except BraidError as error:
+        if is_needed:
+            raise
+        logger.warning("ignoring the index: %s", error)
+        return {}
+    for name in set(listed.values()):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise BraidError(f"{folder / INDEX} lists {name}, which is outside its folder")
+    return {tensor: name.removeprefix("./") for tensor, name in listed.items()}
+
+
+def _series(name: str) -> tuple[str, int] | None:
+    """Returns what the shards of one save have in common, or None for a file that is no shard."""
+    match = _SHARD.fullmatch(name)
+    return (match["stem"], int(match["count"])) if match else None
+
+
+def _complete_shards(names: Collection[str]) -> set[str]:
+    """Returns the shards of the only save that has all of them, or nothing."""
+    by_series = defaultdict(set)
+    for name in names:
+        if series := _series(name):
+            by_series[series].add(name)
+    complete = [shards for (_, count), shards in by_series.items() if len(shards) >= count]
+    return complete[0] if len(complete) == 1 else set()
+
+
+def _paths(folder: Path, names: Collection[str]) -> list[Path]:
+    return [folder / name for name in sorted(names)]
