@@ -341,10 +341,10 @@ def test_a_plain_head_under_a_quantized_model(headed, extra, tmp_path):
         lambda tensors, _: tensors.update({"mtp.more": tensors["mtp.norm.weight"]}),
     )
     with pytest.raises(BraidError, match=r"unexpected tensor mtp\.more"):
-        LLM(stray)
+        LLM(stray, **drafting(1))
     incomplete = edit(packed, lambda tensors, _: tensors.pop("mtp.fc.weight"))
     with pytest.raises(BraidError, match=r"mtp\.fc\.weight is missing"):
-        LLM(incomplete)
+        LLM(incomplete, **drafting(1))
 
 
 def test_ngrams_follow_the_latest_longest_match(folder):
