@@ -1,9 +1,11 @@
 """Each field of chat and completions is honoured or refused, histories stay answerable, and replies are bounded."""
 
+import asyncio
 import base64
 import json
 import shutil
 import typing
+from contextlib import closing
 from pathlib import Path
 
 import anthropic
@@ -15,13 +17,17 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from openai.types.shared_params import FunctionDefinition
 from servers import JSON_TEMPLATE, serving, writes
 
+from braid.errors import BraidError
+from braid.frontend.background import BackgroundDriver
+from braid.frontend.frontend import Frontend
 from braid.server.encoded import EncodedList, pieces_of
 from braid.server.errors import ApiError
 from braid.server.request_log import new_entry
 from braid.server.routes import conversation
 from braid.server.routes.chat import ChatBody
-from braid.server.routes.completions import CompletionBody
+from braid.server.routes.completions import CompletionBody, complete
 from braid.server.routes.openai_body import StreamOptions
+from braid.server.service import Service
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -142,6 +148,11 @@ def test_unknown_fields_are_logged_once():
         ({"thinking_budget_tokens": 7}, {"thinking_token_budget": 7}),
         ({"thinking_budget": -1, "reasoning": {"max_tokens": 7}}, {"thinking_token_budget": 7}),
         ({"thinking": {"type": "enabled", "budget_tokens": 7}}, {"thinking_token_budget": 7}),
+        ({"thinking": {"budget_tokens": 7}, "reasoning": {"effort": "low"}}, {"thinking_token_budget": 7}),
+        (
+            {"allowed_token_ids": [], "bad_words": [""], "guided_choice": []},
+            {"allowed_token_ids": None, "bad_words": []},
+        ),
         ({"custom_params": {"thinking_budget": 7}}, {"thinking_token_budget": 7}),
         ({"grammar": "", "regex": "a", "guided_regex": "a"}, {"structured_outputs": {"regex": "a"}}),
     ],
@@ -339,6 +350,30 @@ def test_the_size_of_a_reply_is_limited(server):
     assert "limit of 1,048,576 logprobs" in reply["error"]["message"]
     choices = server.call("/v1/completions", fields | {"n": 8})[2]["choices"]  # it is sent in several pieces
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [400] * 8
+
+
+def test_new_tokens_logprobs_are_limited_unless_streamed(folder, monkeypatch):
+    monkeypatch.setattr("braid.server.reply.MAX_LOGPROBS_IN_REPLY", 20)
+    fields = {"prompt": "a", "logprobs": 2, "max_tokens": 12, "ignore_eos": True}
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    async def run(service):
+        with pytest.raises(BraidError, match="limit of 20 logprobs"):
+            await complete(CompletionBody(**fields), service)
+        response = await complete(CompletionBody(**fields, stream=True), service)
+        await response({}, None, send)
+
+    with closing(Service(Frontend(folder, {"max_model_len": 64}, BackgroundDriver), ["tiny"])) as service:
+        asyncio.run(run(service))
+    assert b'"predicted_n":12' in b"".join(sent)
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_promised(server):
+    choice = ask(server, call_text("lamp", {"on": True}), tools=[function("lamp")], stop="true")["choices"][0]
+    assert choice["finish_reason"] == "stop"
 
 
 def test_encoded_lists_are_json():

@@ -72,7 +72,7 @@ class ChoiceReader:
         self._recent_text = (self._recent_text + output.text)[-len(THINK_END) :]
         has_stopped = output.finish_reason == "stop"
         if output.finish_reason:
-            parts += parser.finish(has_stopped)
+            parts += parser.finish(has_stopped, by_stop_string=isinstance(output.stop_reason, str))
 
         kept = [part for part in parts if self._keeps(part)]
         if has_stopped and self._arguments and all(_is_object("".join(pieces)) for pieces in self._arguments):

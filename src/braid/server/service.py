@@ -191,8 +191,9 @@ class Service:
         max_tokens = sampling.get("max_tokens", SamplingParams.max_tokens)
 
         def prepare() -> list[Request]:
-            request = partial(self.reader.request, params=self._params(sampling), priority=priority)
-            return [request(prompt, is_prefill_only=max_tokens == 0) for prompt in prompts()]
+            rules = self.reader.rules(self._params(sampling))
+            request = partial(self.reader.request, priority=priority, is_prefill_only=max_tokens == 0)
+            return [request(prompt, rules) for prompt in prompts()]
 
         reply = Reply(self._submit(await self.offload(prepare)), self.metrics, began, max_tokens=max_tokens)
         current_entry().read_counts = reply.counts

@@ -271,11 +271,17 @@ class Conversation(Screened):
     chat_template_kwargs: Json = Field({})
     verbosity: Literal["low", "medium", "high"] = "medium"
     reasoning_effort: str | None = None
-    reasoning: Annotated[Reasoning, BeforeValidator(_as_reasoning)] = Field(
-        Reasoning(), validation_alias=AliasChoices("reasoning", "thinking")
-    )
+    reasoning: Annotated[Reasoning, BeforeValidator(_as_reasoning)] = Reasoning()
+    thinking: Annotated[Reasoning, BeforeValidator(_as_reasoning)] | None = None
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
+
+    @model_validator(mode="after")
+    def _join_reasoning(self) -> Self:
+        """Makes `reasoning` say all that either of the two objects says."""
+        if self.thinking is not None:
+            self.reasoning = self.thinking.model_copy(update=self.reasoning.model_dump(exclude_unset=True))
+        return self
 
     def all_tools(self, messages: list[Message]) -> list[Tool]:
         if self.tools and self.functions:

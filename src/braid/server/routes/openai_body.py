@@ -24,8 +24,11 @@ _BUDGET_NAMES = AliasChoices(
 )
 # The fields of `SamplingParams` that a body has with the same meaning, besides those of `SamplingBody`.
 _SAMPLING_FIELDS = {
-    *("min_tokens", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
-    *("allowed_token_ids", "bad_words", "truncate_prompt_tokens"),
+    "min_tokens",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "truncate_prompt_tokens",
 }
 # The fields that are each one kind of `structured_outputs`.
 _STRUCTURED_KINDS = {
@@ -117,6 +120,8 @@ class ExtraBody(SamplingBody, Screened):
     def sampling(self) -> Json:
         """Returns the fields of `SamplingParams` that the request sets."""
         fields = super().sampling() | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        fields["allowed_token_ids"] = self.allowed_token_ids or None  # clients send empty lists for what is unset
+        fields["bad_words"] = [word for word in self.bad_words or [] if word]
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         fields["stop"] = [stop for stop in stops or [] if stop]
         fields["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
@@ -150,7 +155,7 @@ class ExtraBody(SamplingBody, Screened):
         if self.structured_outputs is not None:
             given["structured_outputs"] = self.structured_outputs
         for name, kind in _STRUCTURED_KINDS.items():
-            if (value := getattr(self, name)) not in (None, ""):
+            if (value := getattr(self, name)) not in (None, "", []):
                 given[name] = {kind: value}
         if not given:
             return {}
