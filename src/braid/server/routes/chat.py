@@ -73,7 +73,7 @@ def _chat_of(body: ChatBody) -> Chat:
     """Translates the body into the service's request."""
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    if body.max_tokens == 0:
+    if body.max_completion_tokens == 0 or (body.max_completion_tokens is None and body.max_tokens == 0):
         raise ApiError(400, "max_tokens must be at least 1", "max_tokens")
     chat = body.chat(body.messages, body.salt())
     chat.sampling = body.sampling()

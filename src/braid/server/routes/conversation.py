@@ -1,12 +1,12 @@
 """The messages and tools of OpenAI's chat protocol, and the conversation that they make."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from braid.server.errors import ApiError
-from braid.server.fields import Refusal, Screened, note_ignored
+from braid.server.fields import Screened, note_ignored
 from braid.server.routes.openai_body import Limit
 from braid.server.routes.parts import (
     CUSTOM_PARAMETER,
@@ -260,14 +260,13 @@ def _as_reasoning(given: Any) -> Any:
 class Conversation(Screened):
     """The fields that make a chat's prompt, besides its messages."""
 
-    refused: ClassVar[Mapping[str, Refusal]] = {"chat_template": Refusal("start the server with the template")}
-
     tools: Items[Tool] = Field([])
     functions: Items[Function] = Field([])
     documents: Items[Json] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
+    chat_template: str | None = None
     chat_template_kwargs: Json = Field({})
     verbosity: Literal["low", "medium", "high"] = "medium"
     reasoning_effort: str | None = None
@@ -275,6 +274,12 @@ class Conversation(Screened):
     thinking: Annotated[Reasoning, BeforeValidator(_as_reasoning)] | None = None
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_template(self) -> Self:
+        if self.chat_template is not None:
+            raise ApiError(400, "a request cannot bring a chat_template; start the server with one", "chat_template")
+        return self
 
     @model_validator(mode="after")
     def _join_reasoning(self) -> Self:

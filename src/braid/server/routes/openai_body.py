@@ -77,9 +77,7 @@ class ExtraBody(SamplingBody, Screened):
         None, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
     )
     skip_special_tokens: bool | None = None
-    repetition_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
-    )
+    repeat_penalty: float | None = None
     repeat_last_n: Limit = UNLIMITED
     logit_bias: dict[_TokenIdText, _Bias] | None = None
     allowed_token_ids: Many[int] | None = None
@@ -122,13 +120,15 @@ class ExtraBody(SamplingBody, Screened):
         fields = super().sampling() | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         fields["allowed_token_ids"] = self.allowed_token_ids or None  # clients send empty lists for what is unset
         fields["bad_words"] = [word for word in self.bad_words or [] if word]
+        if self.repeat_penalty is not None:
+            fields["repetition_penalty"] = self.repeat_penalty
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         fields["stop"] = [stop for stop in stops or [] if stop]
         fields["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         limits = [budget for budget in self.thinking_budgets() if budget is not None and budget != UNLIMITED]
         if limits:
             fields["thinking_token_budget"] = min(limits)
-        return fields | self._penalty_fields() | self._structured_fields()
+        return fields | self._penalty_fields(fields) | self._structured_fields()
 
     def thinking_budgets(self) -> list[int | None]:
         """Returns what stands in each of the places where a client may put a budget."""
@@ -138,11 +138,11 @@ class ExtraBody(SamplingBody, Screened):
         """Returns the fields of `SamplingParams` that enforce the protocol's own format, if the body has one."""
         return {}
 
-    def _penalty_fields(self) -> Json:
+    def _penalty_fields(self, fields: Json) -> Json:
         """Returns what llama.cpp's window for the penalties changes. It may be empty or hold everything."""
         if self.repeat_last_n == 0:
             return _NO_PENALTIES
-        has_penalty = any(getattr(self, name) not in (None, neutral) for name, neutral in _NO_PENALTIES.items())
+        has_penalty = any(fields.get(name, neutral) != neutral for name, neutral in _NO_PENALTIES.items())
         if has_penalty and self.repeat_last_n != UNLIMITED:
             raise ApiError(400, "repeat_last_n is not supported: penalties have no window; give -1", "repeat_last_n")
         return {}
@@ -169,9 +169,10 @@ class ExtraBody(SamplingBody, Screened):
 class OpenAIBody(ExtraBody):
     """The fields that completions and chat completions share."""
 
-    n: Annotated[Int, Field(ge=1, le=MAX_CHOICES)] = Field(1, validation_alias=AliasChoices("n_cmpl", "n"))
+    n: Annotated[Int, Field(ge=1, le=MAX_CHOICES)] = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
     best_of: Int | None = None
-    max_tokens: Int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    max_tokens: Int | None = None
+    max_completion_tokens: Int | None = None
     n_predict: Limit | None = None
     response_format: Format | None = None
     prompt_logprobs: NumLogprobs | None = None
@@ -203,6 +204,8 @@ class OpenAIBody(ExtraBody):
     def sampling(self) -> Json:
         fields = super().sampling() | self.model_dump(include={"n", "max_tokens", "prompt_logprobs"}, exclude_none=True)
         fields["logprobs"] = self.num_top_logprobs()
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
         if self.n_predict == UNLIMITED:
             fields.setdefault("max_tokens", None)
         elif self.n_predict is not None:
