@@ -3,16 +3,16 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import ClassVar, NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 from fastapi import APIRouter
+from pydantic import model_validator
 from starlette.responses import Response
 
 from braid.config.outputs import Logprob, RequestOutput
 from braid.frontend.prompts import Prompt
 from braid.server.encoded import EncodedList
 from braid.server.errors import ApiError
-from braid.server.fields import Refusal
 from braid.server.reply import check_num_logprobs, check_num_repeated
 from braid.server.routes.openai_body import OpenAIBody
 from braid.server.routes.openai_common import (
@@ -38,14 +38,18 @@ router = APIRouter()
 class CompletionBody(OpenAIBody):
     """A request to continue one prompt or several, each given as text or as token ids."""
 
-    refused: ClassVar[Mapping[str, Refusal]] = {
-        "suffix": Refusal("write the model's own tokens for filling in the middle into the prompt", ("",)),
-    }
-
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool = False
     logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
+    suffix: str = ""
+
+    @model_validator(mode="after")
+    def _refuse_suffix(self) -> Self:
+        if self.suffix:
+            message = "suffix is not supported: write the model's own tokens for filling in the middle into the prompt"
+            raise ApiError(400, message, "suffix")
+        return self
 
     def num_top_logprobs(self) -> int | None:
         return self.logprobs
