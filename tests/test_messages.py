@@ -155,6 +155,13 @@ def test_a_raw_newline_in_a_call_reaches_the_client_as_json(messages):
     assert call.input == {"word": "a\nb"}
 
 
+def test_a_call_that_breaks_off_is_only_text(messages):
+    broken = calls(("find", {"word": "x" * 150}))[:-30]
+    script = {"seed": writes(broken)}
+    message = messages.create(model="tiny", max_tokens=300, messages=HI, tools=[FIND], extra_body=script)
+    assert ([block.text for block in message.content], message.stop_reason) == ([broken], "end_turn")
+
+
 SEARCH_USE = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "trees"}}
 PAGE = {"type": "web_search_result", "title": "Oak", "url": "https://example.com", "encrypted_content": "AAAA"}
 

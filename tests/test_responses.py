@@ -109,6 +109,12 @@ def test_a_patch_that_is_cut_short_is_not_handed_over_as_one(client):
     assert "custom_tool_call" not in [item.type for item in response.output]
 
 
+def test_a_patch_that_breaks_off_is_not_handed_over_either(client):
+    broken = calls(("patch", {"input": "x" * 150}))[:-30]
+    call, text = respond(client, broken, tools=[PATCH]).output
+    assert (call.type, call.status, text.content[0].text) == ("function_call", "incomplete", broken)
+
+
 def test_found_tools_are_described_in_place_and_the_cache_holds(client):
     tools = [SEARCH, KEEP | {"defer_loading": True}]
     question = [{"role": "user", "content": "A long question. " * 20}]

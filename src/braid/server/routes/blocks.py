@@ -23,20 +23,20 @@ class Block:
     number: int
     name: str = ""  # of a call's function
     pieces: list[str] = field(default_factory=list)
-    is_cut: bool = False  # the reply ran out of tokens in it
+    is_cut: bool = False  # the reply ran out of tokens in it, or it is a call that broke off
 
     @property
     def text(self) -> str:
         """The block's text so far, which for a call is its arguments."""
         return "".join(self.pieces)
 
-    def arguments(self) -> Json:
-        """Returns a call's arguments. One that is not finished has none."""
+    def arguments(self) -> Json | None:
+        """Returns a call's arguments, or None if they are not finished."""
         try:
             arguments = from_json(self.text, allow_inf_nan=False)
         except ValueError:
-            return {}
-        return arguments if isinstance(arguments, dict) else {}
+            return None
+        return arguments if isinstance(arguments, dict) else None
 
 
 class Blocks:
@@ -64,15 +64,20 @@ class Blocks:
                 block = self._block_opened_by(part)
                 if block is not None:
                     if self.all:
-                        yield "close", self.all[-1], ""
+                        yield "close", self._close(is_out_of_tokens=False), ""
                     self.all.append(block)
                     yield "open", block, ""
                 if part.kind != "call" and part.text:
                     self.all[-1].pieces.append(part.text)
                     yield "grow", self.all[-1], part.text
         if self.all:
-            self.all[-1].is_cut = self.finish_reason == "length"
-            yield "close", self.all[-1], ""
+            yield "close", self._close(is_out_of_tokens=self.finish_reason == "length"), ""
+
+    def _close(self, *, is_out_of_tokens: bool) -> Block:
+        """Decides whether the last block is whole, and returns it."""
+        block = self.all[-1]
+        block.is_cut = block.arguments() is None if block.kind == "call" else is_out_of_tokens
+        return block
 
     def _block_opened_by(self, part: Part) -> Block | None:
         """Returns the empty block that a part opens, or None if the part belongs to the last block."""

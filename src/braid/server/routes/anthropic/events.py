@@ -33,7 +33,10 @@ class MessageWriter:
     async def whole(self) -> Json:
         async for _ in self._blocks:
             pass
-        content = [self._content_block(block) for block in self._blocks.all]
+        blocks = self._blocks.all
+        if self._blocks.finish_reason != "length":  # a call that broke off has come as text too
+            blocks = [block for block in blocks if not block.is_cut]
+        content = [self._content_block(block) for block in blocks]
         return self._head | {"content": content} | self._ending() | self._totals()
 
     def stream(self) -> EventStream:
@@ -87,7 +90,7 @@ class MessageWriter:
             return {"type": "thinking", "thinking": thinking, "signature": self._signature(block)}
         if block.kind == "content":
             return {"type": "text", "text": block.text}
-        return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": block.arguments()}
+        return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": block.arguments() or {}}
 
     def _ending(self) -> Json:
         """Returns the fields that say why the reply ended."""

@@ -48,7 +48,7 @@ def finished_item(address: Address, block: Block) -> Json:
 def _typed_fields(address: Address, block: Block) -> Json:
     if address.kind == "custom":
         return {"type": "custom_tool_call", "id": new_id("ctc_"), **_called(address), "input": custom_input(block.text)}
-    arguments = block.arguments()
+    arguments = block.arguments() or {}
     item: Json = {"type": f"{address.kind}_call", "id": new_id("tc_"), "call_id": new_id("call_")}
     if address.kind == "tool_search":
         return item | {"execution": "client", "arguments": arguments}

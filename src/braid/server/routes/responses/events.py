@@ -94,7 +94,7 @@ class ResponseWriter:
         """
         if self._growing is not None:
             self._fill_in(self._growing)
-        brief = self._response | {"instructions": None, "tools": []}
+        brief: Json = self._response | {"instructions": None, "tools": []}
         return self._encoded("in_progress", {"response": brief})
 
     def _error_event(self, error: ApiError) -> str:

@@ -150,8 +150,8 @@ class ToolEntry(Body):
 
 class ToolUpdate(Body):
     replace: Items[ToolEntry] | None = None
-    add: Items[ToolEntry] = Field([])
-    remove: Items[Reference] = Field([])
+    add: Items[ToolEntry] = Field(default=[])
+    remove: Items[Reference] = Field(default=[])
 
 
 class ConfigurationUpdate(_Item):

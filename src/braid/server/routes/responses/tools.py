@@ -117,7 +117,7 @@ class ToolSearch(_Tool):
 
 class Environment(Body):
     type: str = "local"
-    skills: Items[Json] = Field([])
+    skills: Items[Json] = Field(default=[])
 
 
 class BuiltInTool(_Tool):
