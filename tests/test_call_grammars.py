@@ -17,6 +17,7 @@ from braid.text import matcher
 from braid.text.codec import Codec
 from braid.text.constraint import constraint_for
 from braid.text.dialect import Dialect
+from braid.text.format_reminder import with_format_reminder
 from braid.text.grammar import ToolRule
 from braid.text.matcher import Vocabulary
 
@@ -223,6 +224,16 @@ def test_a_call_as_granite_writes_it():
     held = constraint(ToolRule([SET, FREE], Dialect("json_list")), json=object_of(name={"type": "string"}))
     assert admits(held, '<tool_call>[{"arguments": {"unit": "c"}, "name": "set"}]')
     assert not admits(held, '<tool_call>[{"arguments": {"unit": "c"}, "name": "note"}]')
+
+
+def test_the_format_is_told_only_after_a_result():
+    outputs = StructuredOutputsParams(json=UNIT)
+    asked = [{"role": "user", "content": "Hi"}]
+    answered = [*asked, {"role": "tool", "content": "20"}]
+    assert with_format_reminder(asked, outputs) == asked
+    *earlier, reminder = with_format_reminder(answered, outputs)
+    assert earlier == answered
+    assert reminder["content"].endswith(json.dumps(UNIT))
 
 
 def test_a_sentencepiece_vocabulary_adds_no_space():
