@@ -61,3 +61,12 @@ def test_as_a_code_of_fp8(folder, tmp_path, isa):
     packed, _ = quantize(folder, tmp_path, {"quant_method": "fp8"}, {"up_proj": fp8(999, 999, shape=())})
     with LLM(spoilt(packed, tmp_path, "model.layers.0.mlp.up_proj.weight", row=5)) as llm:
         assert_fails(llm)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_in_keys_on_the_gpu_backend(folder, tmp_path, cache):
+    pytest.importorskip("triton")
+    path = spoilt(folder, tmp_path, "model.layers.1.self_attn.k_proj.weight", torch.inf)
+    with LLM(path, backend="triton", kv_cache_dtype=cache, max_model_len=64, max_num_seqs=2) as llm:
+        assert_fails(llm)

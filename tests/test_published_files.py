@@ -324,6 +324,12 @@ def test_stale_and_partial_indexes(saved, folder, copy):
     assert_matches(copy, model)
 
 
+def test_damaged_sampling_defaults_are_left_out(saved, copy, caplog):
+    (copy / "generation_config.json").write_text('{"temperature": 0.6,}')
+    assert_matches(copy, saved("llama")[0])
+    assert "generation_config.json is not valid JSON" in caplog.text
+
+
 def test_a_folder_of_downloads(saved, tmp_path):
     def as_projector(writer, tensors):
         writer.add_string("general.architecture", "clip")

@@ -1,5 +1,6 @@
 """From what the user typed to an open checkpoint."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -18,6 +19,8 @@ from braid.checkpoint.safetensors.conventions import FolderConventions, open_mod
 from braid.checkpoint.safetensors.folder import INDEX, assume_weights
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
+
+logger = logging.getLogger("braid")
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quantization>[\w./-]+))?")
 _GGUF_SAMPLING_KEYS = {
@@ -125,9 +128,18 @@ def _read_folder(
     config = text_config(whole, conventions, overrides).overridden({"model_type": model_type})
     is_bare = allow_bare and (names_config or not any(folder.glob("*.safetensors")))
     weights = assume_weights(config) if is_bare else open_model_folder(folder, config, named, conventions)
-    generation = read_config(folder / "generation_config.json", optional=True)
+    generation = _read_generation(folder / "generation_config.json")
     generation = generation.with_defaults(eos_token_id=config.values.get("eos_token_id"))
     return Checkpoint(folder, config, weights, generation, metadata=None)
+
+
+def _read_generation(path: Path) -> Config:
+    """Reads the publisher's sampling defaults, without which a model still runs."""
+    try:
+        return read_config(path, optional=True)
+    except BraidError as error:
+        logger.warning("leaving out the sampling defaults, and ending replies as config.json says: %s", error)
+        return Config({}, str(path))
 
 
 def _find_family(saved_type: str, families: Mapping[str, Conventions]) -> tuple[str, FolderConventions]:
