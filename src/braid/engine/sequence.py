@@ -34,7 +34,7 @@ class Constraint(Protocol):
         """Returns why no token is allowed, if that is known."""
 
 
-class Budget(Protocol):
+class ThinkingBudgetLike(Protocol):
     """Says when a reply has spent the tokens that its reasoning may have, and how the reasoning is closed then."""
 
     def forced(self, drafts: list[int]) -> int | None:
@@ -81,7 +81,7 @@ class Sequence:
         max_length: int,
         eos_tokens: Set[int],
         constraint: Constraint | None = None,
-        budget: Budget | None = None,
+        budget: ThinkingBudgetLike | None = None,
         token_filter: TokenFilter | None = None,
         cache_salt: str = "",
         prompt_embeds: PromptEmbeds | None = None,

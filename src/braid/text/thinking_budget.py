@@ -25,7 +25,7 @@ class _State(NamedTuple):
 
 
 class ThinkingBudget:
-    """Says which token is forced next in one reply. It is the engine's `Budget`.
+    """Says which token is forced next in one reply. It is a `ThinkingBudgetLike`.
 
     It counts the reply's tokens after the opening tag. The tags are found in the tokens' bytes, so it does not matter
     how the model cuts them into tokens.
