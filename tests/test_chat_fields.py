@@ -288,6 +288,14 @@ def test_a_strict_tool_is_enforced_without_being_forced(server):
     assert isinstance(json.loads(call["function"]["arguments"])["on"], bool)
 
 
+def test_a_model_with_its_results_is_told_the_format(server):
+    schema = {"type": "json_schema", "json_schema": {"name": "switch", "schema": SWITCH}}
+    fields = {"tools": [function("look")], "response_format": schema, "max_tokens": 1}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Lit"}
+    assert json.dumps(SWITCH) in prompt_of(server, [*HI, LOOK, result], **fields)
+    assert json.dumps(SWITCH) not in prompt_of(server, **fields)
+
+
 def test_only_the_present_question_is_refused_for_its_media(server):
     pdf = {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0="}}
     for part, kind in ((IMAGE, "image"), (pdf, "file"), ({"type": "input_audio", "input_audio": {}}, "audio")):

@@ -22,6 +22,7 @@ from braid.server.reply import Answer, ChoiceReader, Delta, Reply, check_num_log
 from braid.server.request_log import current_entry
 from braid.text.chat import ChatOptions
 from braid.text.dialect import MARKERS, THINK, THINK_END, Tools, detect, strict_names
+from braid.text.format_reminder import with_format_reminder
 from braid.text.grammar import ToolRule
 from braid.text.reply_parser import ReplyParser
 
@@ -153,8 +154,13 @@ class Service:
 
     def chat_prompt(self, chat: Chat) -> ChatPrompt:
         """Renders and encodes a conversation. It blocks, so routes call it through `offload`."""
+        messages = chat.messages
+        given_outputs = chat.sampling.get("structured_outputs")
+        if given_outputs and chat.tools and chat.tool_choice == "auto":
+            outputs = SamplingParams(structured_outputs=given_outputs).structured_outputs
+            messages = with_format_reminder(messages, outputs)
         prompt = self.reader.chat_prompt(
-            chat.messages,
+            messages,
             self._chat_options(chat),
             model_reasons=self.dialect.reasons,
             may_truncate=chat.sampling.get("truncate_prompt_tokens") is not None,

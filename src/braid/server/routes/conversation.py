@@ -204,7 +204,7 @@ class Message(Screened):
         """Returns the content, with a note in the place of each thing that is not text."""
         if isinstance(self.content, list) and self.content:
             return [_text_part(part) for part in self.content if part.type not in _THOUGHT_TYPES]
-        if self.content:
+        if isinstance(self.content, str) and self.content:
             return self.content
         if self.refusal:
             return self.refusal
@@ -232,7 +232,7 @@ class Reasoning(Screened):
     type: Literal["enabled", "adaptive", "auto", "disabled"] | None = None
     enabled: bool | None = None
     effort: str | None = None
-    max_tokens: Limit | None = Field(None, validation_alias=AliasChoices("max_tokens", "budget_tokens"))
+    max_tokens: Limit | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens"))
     exclude: bool = False
     clear_thinking: bool = True
 
