@@ -297,7 +297,7 @@ def test_a_request_whose_masks_are_slow_fails_alone(monkeypatch, seconds, fails)
 
 
 def test_long_free_text_stays_within_the_budget(monkeypatch):
-    monkeypatch.setattr(matcher.time, "thread_time", itertools.count(step=0.01).__next__)
+    monkeypatch.setattr(matcher.time, "thread_time", itertools.count(step=0.005).__next__)
     assert admits(constraint(ToolRule([SET], Dialect())), "a" * 120)
 
 

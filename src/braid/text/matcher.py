@@ -18,9 +18,9 @@ _MIN_STATES_OF_CHOICE = 2**13
 _MAX_STATES_OF_CHOICE = 2**18
 
 # The processor time that a request's grammar may take. A mask earns some, and what is unspent is kept up to a limit.
-MAX_SAVED_SECONDS = 1.0
-_SECONDS_PER_STEP = 0.05  # which a request's choices earn together
-_SECONDS_PER_MASK = 0.001
+MAX_SAVED_SECONDS = 0.5
+_SECONDS_PER_STEP = 0.02  # which a request's choices earn together
+_SECONDS_PER_MASK = 0.0005
 _SECONDS_PER_MASK_AND_TOKEN = 1e-7  # of the vocabulary
 
 _MASK_WORD_BITS = 32  # llguidance's masks have a bit for each token, in whole words of this size
