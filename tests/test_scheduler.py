@@ -1,37 +1,27 @@
-"""The scheduler and the cache under random arrivals and aborts, with a stand-in for the model."""
+"""The scheduler and the cache under random arrivals, priorities, pauses and aborts, with a stand-in for the model."""
 
 from functools import partial
 
 import numpy as np
 import pytest
-from echo import Echo, Guesser, embeddings_of, inputs_of_batch, inputs_of_sequence, next_token
+from echo import embeddings_of, inputs_of_batch, inputs_of_sequence
+from engines import FOOTPRINTS, check_reply, engine_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from braid import SamplingParams
-from braid.cache import CacheManager, Footprint
+from braid.cache import Footprint
 from braid.core.batch import PAGE_TOKENS
 from braid.core.draw import Sample
-from braid.engine import Engine, Limits, PromptEmbeds, Sequence
+from braid.engine import Limits, PromptEmbeds, Sequence
 from braid.engine.chunk import Chunk
 from braid.engine.drafting.head import HeadDrafter
-from braid.engine.drafting.length import DraftLength
 from braid.engine.drafting.ngram import NgramDrafter
 from braid.engine.pacer import Pacer
+from braid.engine.sequence import IDLE_PRIORITY
 
 MAX_LENGTH = 6 * PAGE_TOKENS
-FOOTPRINTS = [
-    Footprint(page_bytes=4),
-    Footprint(page_bytes=1, window_page_bytes=5, window=40),
-    Footprint(page_bytes=2, slot_bytes=7),
-    Footprint(page_bytes=3, window_page_bytes=2, slot_bytes=5, window=3),
-]
 ROOMY = Limits(num_sequences=4, num_tokens=512, num_logit_rows=4)
-
-
-def engine_of(footprint, budget, limits, *, caching=True, num_drafts=0):
-    cache = CacheManager(footprint, budget, caching)
-    return Engine(Echo(footprint, budget, limits), cache, limits, Guesser(), DraftLength(num_drafts))
 
 
 def sequence_of(prompt, **params):
@@ -53,7 +43,14 @@ def embedded_sequence_of(values, ids=None, **params):
 
 
 def step_and_check(engine):
+    """Steps, and asserts that the engine has work only for as long as it runs batches, so that no driver spins."""
+    had_work = engine.has_work
+    num_batches = engine.executor.num_batches
     engine.step()
+    if engine.executor.num_batches > num_batches:
+        assert had_work
+    else:
+        assert not engine.has_work
     engine.cache.check()
 
 
@@ -63,19 +60,6 @@ def run_to_the_end(engine, num_sequences):
         if not engine.has_work:
             break
         step_and_check(engine)
-
-
-def check_reply(sequence):
-    """Asserts that a sequence has the tokens and scores that the model gives when it runs alone."""
-    inputs = inputs_of_sequence(sequence)
-    prompt_length = sequence.num_prompt_tokens
-    assert inputs[prompt_length:] == [next_token(inputs[:end]) for end in range(prompt_length, len(inputs))]
-    if sequence.finish_reason == "abort":
-        return
-    assert len(inputs) == sequence.max_length
-    if sequence.params.prompt_logprobs is not None:
-        scores = [logprobs.logprob for logprobs in sequence.prompt_logprobs]
-        assert scores == [next_token(inputs[:end]) for end in range(1, prompt_length)]
 
 
 # Prompts are runs of two tokens, with lengths about a page's, so that they often share pages and part inside one.
@@ -92,8 +76,11 @@ def schedules(*makers):
         max_tokens=st.integers(1, 80),
         prompt_logprobs=st.sampled_from([None, None, 0]),
     )
+    num_choices = st.sampled_from([1, 1, 1, 3])
+    priority = st.sampled_from([0, 0, 0, -1, 1, IDLE_PRIORITY])
     event = st.one_of(
-        st.tuples(st.just("add"), request),
+        st.tuples(st.just("add"), st.tuples(request, num_choices, priority)),
+        st.tuples(st.just("pause or resume"), st.integers(0, 100)),
         st.tuples(st.just("abort"), st.integers(0, 100)),
         st.tuples(st.just("step"), st.integers(1, 20)),
     )
@@ -110,6 +97,17 @@ def schedules(*makers):
     )
 
 
+def add_request(engine, make_sequence, num_choices, priority, *, request_id):
+    sequences = [make_sequence() for _ in range(num_choices)]
+    for sequence in sequences:
+        sequence.request_id = request_id
+        sequence.priority = priority
+        if priority == IDLE_PRIORITY:  # it only reads its prompt
+            sequence.max_length = sequence.num_prompt_tokens
+        engine.add(sequence)
+    return sequences
+
+
 def check_schedule(footprint, *, events, spare_bytes, num_sequences, num_tokens, caching, num_drafts, num_batches):
     """Plays the events on an engine with hardly any cache to spare, and checks every reply and the cache."""
     limits = Limits(num_sequences, num_tokens, num_logit_rows=num_sequences + 6, num_batches=num_batches)
@@ -118,13 +116,19 @@ def check_schedule(footprint, *, events, spare_bytes, num_sequences, num_tokens,
     sequences = []
     for kind, argument in events:
         if kind == "add":
-            sequences.append(argument())
-            engine.add(sequences[-1])
+            sequences += add_request(engine, *argument, request_id=str(len(sequences)))
+        elif kind == "pause or resume" and sequences:
+            sequence = sequences[argument % len(sequences)]
+            sequence.is_paused = not sequence.is_paused
         elif kind == "abort" and sequences:
             engine.finish(sequences[argument % len(sequences)], "abort")
         elif kind == "step":
             for _ in range(argument):
                 step_and_check(engine)
+    run_to_the_end(engine, len(sequences))
+    for sequence in sequences:
+        assert sequence.finish_reason or sequence.is_paused or sequence.priority == IDLE_PRIORITY
+        sequence.is_paused = False
     run_to_the_end(engine, len(sequences))
 
     for sequence in sequences:

@@ -60,6 +60,8 @@ class Echo:
         self.budget = budget
         self.limits = limits
         self.units = {}  # the contents of each (kind, number) that takes memory
+        self.num_batches = 0
+        self.num_rows = 0
 
     def discard(self, units):
         for unit in units:
@@ -70,6 +72,8 @@ class Echo:
 
     def execute(self, batch, draws):
         self.check_limits(batch, draws)
+        self.num_batches += 1
+        self.num_rows += len(batch.token_ids)
         inputs = inputs_of_batch(batch)
         histories = []  # for each row, its sequence's inputs up to and including its own
         for number in range(len(batch.row_starts) - 1):

@@ -1,5 +1,6 @@
 """One sequence's share of a step, and the batch that several such shares make."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from braid.cache import NO_UNIT, Lease, pages_for
 from braid.core.batch import EMBEDDINGS, Batch
+from braid.core.draw import Draw
 from braid.engine.sequence import Sequence
 
 
@@ -26,6 +28,7 @@ class Chunk:
     max_drafts: int = 0  # how many drafts the step has room for
     drafts: list[int] = field(default_factory=list)  # set by the drafter
     num_accepted: int = 0  # how many of the drafts were right, set once the model has run
+    mask_seconds: float = 0.0  # of the processor's time, that the sequence's constraint has taken for its draws
 
     @property
     def end(self) -> int:
@@ -36,6 +39,15 @@ class Chunk:
     def accepted_end(self) -> int:
         """The position after the last row that is a known token or an accepted draft."""
         return self.stop + self.num_accepted
+
+    def draw(self, position: int) -> Draw:
+        """Returns what to do with the logits at this position, assuming that the drafts up to it are right."""
+        if self.sequence.constraint is None:
+            return self.sequence.draw(position, self.drafts)
+        start_time = time.thread_time()
+        draw = self.sequence.draw(position, self.drafts)
+        self.mask_seconds += time.thread_time() - start_time
+        return draw
 
 
 def build_batch(chunks: list[Chunk], **drafter_fields: list[int]) -> Batch:

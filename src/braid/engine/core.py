@@ -13,6 +13,7 @@ from braid.engine.drafting.drafter import Drafter
 from braid.engine.drafting.length import DraftLength
 from braid.engine.executor import Executor
 from braid.engine.limits import Limits
+from braid.engine.progress import ProgressLog
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import Sequence
 
@@ -58,6 +59,7 @@ class Engine:
         self.draft_length = draft_length or DraftLength(limit=0)
         self.scheduler = Scheduler(cache, limits, self.draft_length)
         self._pending: deque[_PendingBatch] = deque()  # oldest first
+        self._progress = ProgressLog()
 
         self.accepted_by_position = [0] * self.draft_length.limit  # accepted drafts, by their place among the drafts
         self._num_prompt_tokens = 0
@@ -120,18 +122,15 @@ class Engine:
         self.drafter.keep(self.cache.leases)
         self.drafter.propose(chunks)
         batch = build_batch(chunks, hidden_targets=self.drafter.hidden_targets(chunks))
-        draws = [
-            chunk.sequence.draw(position, chunk.drafts)
-            for chunk in chunks
-            for position in range(chunk.first_logit, chunk.end)
-        ]
+        draws = [chunk.draw(position) for chunk in chunks for position in range(chunk.first_logit, chunk.end)]
         return _PendingBatch(chunks, start_time, self.executor.submit(batch, draws))
 
     def _complete(self, pending: _PendingBatch) -> list[Sequence]:
         """Waits for a batch and applies its samples. Returns the sequences that have a new token or have failed."""
         chunks = pending.chunks
         samples = iter(pending.get_samples())
-        self._note_duration(chunks, time.perf_counter() - pending.start_time)
+        end_time = time.perf_counter()
+        self._note_duration(chunks, end_time - pending.start_time)
 
         advanced = []
         for chunk in chunks:
@@ -140,6 +139,8 @@ class Engine:
             own_samples = [next(samples) for _ in range(chunk.first_logit, chunk.end)]
             if sequence.finish_reason is not None:  # it was ended from outside while the batch was in flight
                 continue
+            if chunk.stop < len(sequence.token_ids):
+                self._progress.note(chunk, pending.start_time, end_time)
             num_generated_before = sequence.num_generated
             chunk.num_accepted = self._accept(chunk, own_samples)
             num_new = sequence.num_generated - num_generated_before
@@ -182,15 +183,18 @@ class Engine:
             self._num_successes += 1
 
     def _note_duration(self, chunks: list[Chunk], seconds: float) -> None:
-        """Reports how long a batch took to the two policies that adapt to it: the draft length and the pacer."""
+        """Reports how long a batch took to the policies that adapt to it: the draft length, the debts and the pacer."""
         if not chunks:
             return
         num_rows = sum(chunk.end - chunk.start for chunk in chunks)
         num_drafts = sum(len(chunk.drafts) for chunk in chunks)
         self.draft_length.note_step(len(chunks), num_rows, num_drafts, seconds)
+        # Masks take no less time in a step with fewer rows, so prompts are not cut shorter for them.
+        model_seconds = max(seconds - sum(chunk.mask_seconds for chunk in chunks), 0.0)
+        self.scheduler.debts.note_step(chunks, model_seconds)
         has_prefill = num_rows > len(chunks) + num_drafts
         if has_prefill:
-            self.scheduler.pacer.note_prefill(num_rows, seconds)
+            self.scheduler.pacer.note_prefill(num_rows, model_seconds)
 
     def _count_tokens(self, chunk: Chunk, num_new: int, *, is_first: bool) -> None:
         """Counts a chunk's new tokens and its drafts. A prompt is counted once it has been read to its end."""

@@ -67,7 +67,7 @@ class _Followers:
 
 def request_key(sequence: Sequence) -> Hashable:
     """Returns what the sequences of one request have in common. One that names no request is a request by itself."""
-    return sequence.request_id or sequence
+    return sequence.request_id or sequence, sequence.priority
 
 
 class Queue:

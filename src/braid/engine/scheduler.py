@@ -9,6 +9,7 @@ from braid.core.arithmetic import ceil_div, round_down
 from braid.core.batch import PAGE_TOKENS
 from braid.engine.admission import Admission, is_idle_work
 from braid.engine.chunk import Chunk
+from braid.engine.debts import MaskDebts
 from braid.engine.drafting.length import DraftLength
 from braid.engine.limits import Limits
 from braid.engine.pacer import Pacer
@@ -31,6 +32,7 @@ class Scheduler:
         self.limits = limits
         self.draft_length = draft_length
         self.pacer = Pacer(limits.seconds)
+        self.debts = MaskDebts()
         self.admission = Admission(cache, limits)
         self.defers_idle_work = False  # set from outside while its steps would slow another engine's requests
         self._idle_work: OrderedDict[Sequence, None] = OrderedDict()  # only the first may have a lease
@@ -101,17 +103,21 @@ class Scheduler:
             max_chunks -= self.admission.admit(max_sequences=max_chunks, num_rows=self._empty_batch().num_tokens)
 
         standings = queue.standings(self.running)
+        debtors = self.debts.debtors(self.running)
         streams = []
         prompts = {}
         for sequence in sorted(standings, key=standings.__getitem__):
             if standings[sequence].is_paused or sequence in self.in_flight:
                 continue
-            if is_stream(sequence):
-                streams.append(sequence)
-            else:
+            if not is_stream(sequence):
                 prompts[sequence] = queue.urgency(sequence)
+            elif sequence not in debtors:
+                streams.append(sequence)
         chunks = divide(self._empty_batch(), streams[:max_chunks], prompts, self.draft_length)
-        return self._reserve_all(chunks, standings)
+        chunks = self._reserve_all(chunks, standings)
+        if not chunks and not self.in_flight:  # no step will come to pay the debts off
+            self.debts.forgive()
+        return chunks
 
     def _empty_batch(self) -> Room:
         """Returns the room in the next batch before it has any chunk."""

@@ -17,6 +17,13 @@ class RequestTracker:
             self._unfinished[choice.sequence] = (request, choice)
             self.engine.add(choice.sequence)
 
+    def add_together(self, requests: list[Request]) -> None:
+        """Adds the prompts of one call. They share places as one request, so that their number keeps nobody out."""
+        for request in requests:
+            for choice in request.choices:
+                choice.sequence.request_id = requests[0].id
+            self.add(request)
+
     def abort(self, request: Request) -> None:
         """Ends the request's unfinished choices with the finish reason "abort"."""
         sequences = [choice.sequence for choice in request.choices]
@@ -50,4 +57,5 @@ class RequestTracker:
                 # The choice has the last word. After a stop string, this is how the engine learns of the end.
                 self.engine.finish(sequence, choice.finish_reason)
                 del self._unfinished[sequence]
+                sequence.release()
         return list(requests)

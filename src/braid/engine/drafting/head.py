@@ -8,6 +8,7 @@ so lazily: when it drafts, and before a page is complete and can be shared. Unti
 rows. While nothing is drafted, the head thus costs one pass for each page.
 """
 
+import logging
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +22,8 @@ from braid.engine.chunk import Chunk, build_batch
 from braid.engine.drafting.drafter import Drafter
 from braid.engine.executor import Executor
 from braid.engine.limits import Limits
+
+logger = logging.getLogger("braid")
 
 _MIN_STRIPS = 256  # a vocabulary of this size is cheap enough whole
 _FROM_PAGE = -1  # as a hidden source: the copy that the end of a page keeps for a sequence that resumes after it
@@ -56,6 +59,7 @@ class HeadDrafter(Drafter):
         self._num_draft_strips = max(round(share * self._num_strips), _MIN_STRIPS)
         self._states: dict[Lease, _HeadState] = {}
         self._free_rows: list[int] = []
+        self._has_warned = False
 
     def keep(self, leases: Set[Lease]) -> None:
         for ended in self._states.keys() - leases:
@@ -82,20 +86,27 @@ class HeadDrafter(Drafter):
                 last = chunk.end - 1
                 parts.append(replace(chunk, start=next_starts[chunk.lease][module], first_logit=last))
                 # The model's own noise makes a draft as likely as can be to equal the model's choice.
-                draws.append(chunk.sequence.draw(last, chunk.drafts)._replace(num_logprobs=None))
+                draws.append(chunk.draw(last)._replace(num_logprobs=None))
             samples = self._run(module, parts, draws, strips)
             num_drafted += 1
 
             continuing = []
-            for chunk, sample in zip(drafting, samples, strict=True):
+            for chunk, draw, sample in zip(drafting, draws, samples, strict=True):
                 next_starts[chunk.lease][module] = chunk.end
                 self._states[chunk.lease].num_computed[module] = max(chunk.stop, self._shifts[module])
                 if sample.token < 0:  # the head has no token to offer, which ends this chunk's drafts
+                    self._warn_if_damaged(draw)
                     continue
                 chunk.drafts.append(sample.token)
                 if num_drafted < chunk.max_drafts:
                     continuing.append(chunk)
             drafting = continuing
+
+    def _warn_if_damaged(self, draw: Draw) -> None:
+        """Warns, once, of a draw that gave no token although it ruled none out."""
+        if not self._has_warned and not draw.allowed and not draw.biases:
+            logger.warning("the draft head's logits are not finite (damaged weights?), so it drafts nothing")
+            self._has_warned = True
 
     def hidden_targets(self, chunks: list[Chunk]) -> list[int]:
         return [self._hidden_row(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.end)]
