@@ -244,7 +244,7 @@ class _Stepper:
     def add(self, subscription: Subscription) -> None:
         for index, request in enumerate(subscription.requests):
             self._open[request] = (subscription, index)
-            self._tracker.add(request)
+        self._tracker.add_together(subscription.requests)
 
     def abort(self, requests: list[Request]) -> None:
         for request in requests:
