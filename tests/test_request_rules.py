@@ -1,13 +1,16 @@
 """Allowed tokens, bad words, truncated prompts, priorities, and the limits on a request's size."""
 
+import asyncio
+import contextlib
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
 import tiny
 import torch
 
-from braid import BraidError, SamplingParams
+from braid import LLM, AsyncLLM, BraidError, SamplingParams
 
 
 def greedy(**options):
@@ -100,6 +103,37 @@ def test_bad_values_are_refused_by_name(llm, options, message):
 def test_bad_priorities_are_refused(llm, priority):
     with pytest.raises(BraidError, match="priority"):
         llm.generate(["a", "b"], priority=priority)
+
+
+def test_a_lower_priority_runs_first(folder):
+    with LLM(folder, max_num_seqs=1, max_model_len=256) as llm:
+        results = llm.generate(["a" * 100 + end for end in "xyz"], greedy(max_tokens=1), priority=[3, -1, 0])
+    assert [result.num_cached_tokens for result in results] == [96, 0, 96]
+
+
+def test_an_asynchronous_stream_takes_a_priority(folder):
+    async def texts(llm, priority):
+        return [output.outputs[0].text async for output in llm.stream("Hi", greedy(max_tokens=2), priority=priority)]
+
+    with contextlib.closing(AsyncLLM(folder, max_model_len=256)) as llm:
+        assert asyncio.run(texts(llm, -5)) == asyncio.run(texts(llm, 0))
+        with pytest.raises(BraidError, match="priority"):
+            asyncio.run(texts(llm, 2**63))
+
+
+def test_choices_do_not_each_keep_a_copy_of_the_prompt(folder):
+    length = 2000
+    num_choices = 400
+    with LLM(folder, max_model_len=2048, max_num_seqs=8, hf_overrides={"max_position_embeddings": 2048}) as llm:
+        prompt = tiny.as_prompt(tiny.random_tokens(length))
+        llm.generate(prompt, greedy(max_tokens=1))
+        tracemalloc.start()
+        try:
+            llm.generate(prompt, SamplingParams(n=num_choices, max_tokens=1, repetition_penalty=1.1))
+            _, peak_bytes = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak_bytes < num_choices * length * 8 / 2
 
 
 def test_logprobs_are_plain_data(llm):
