@@ -113,7 +113,8 @@ class Scheduler:
                 prompts[sequence] = queue.urgency(sequence)
             elif sequence not in debtors:
                 streams.append(sequence)
-        chunks = divide(self._empty_batch(), streams[:max_chunks], prompts, self.draft_length)
+        max_streams = max(max_chunks, 1)  # one that has just been admitted may be a stream that resumes
+        chunks = divide(self._empty_batch(), streams[:max_streams], prompts, self.draft_length)
         chunks = self._reserve_all(chunks, standings)
         if not chunks and not self.in_flight:  # no step will come to pay the debts off
             self.debts.forgive()
