@@ -53,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="seconds after which a step counts as stuck and the server ends; 0: never (default: %(default)s)",
     )
-    add("--scheduling-policy", choices=("fcfs", "priority"), help="a request's priority counts under either")
     add("--metrics-prefix", choices=("braid", "vllm"), default="braid", help="(default: %(default)s)")
     add(
         "--default-chat-template-kwargs", type=json_value, default={}, metavar="JSON", help="variables for the template"

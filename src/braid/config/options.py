@@ -103,6 +103,9 @@ class Options:
     )
     language_model_only: bool = _option(bool, "only the text model ever runs", default=True)
     enable_prompt_embeds: bool = _option(bool, "accept prompts that are given as embeddings, in Python", default=True)
+    scheduling_policy: str = _option(
+        str, "fcfs or priority; a request's priority counts under both", default="priority"
+    )
     trust_remote_code: bool = _option(bool, "has no effect: a checkpoint's code is never run", default=False)
 
     def __post_init__(self) -> None:
@@ -119,6 +122,7 @@ class Options:
         check.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "half", "float32", "float"))
         if self.dtype in ("float32", "float") and self.backend in ("auto", "native", "triton"):
             raise BraidError("dtype float32 needs the reference backend: the others cache keys in 16 bits")
+        check.choice("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
         if not self.language_model_only:
             raise BraidError("language_model_only cannot be turned off: Braid runs no vision or audio encoder")
 

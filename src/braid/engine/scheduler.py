@@ -142,7 +142,7 @@ class Scheduler:
         When it cannot hold one, the sequence of the worst standing is preempted and the chunk is tried again, so the
         best always advances.
         """
-        reserved = []
+        reserved: list[Chunk] = []
         for chunk in sorted(chunks, key=lambda chunk: standings[chunk.sequence]):
             sequence = chunk.sequence
             if sequence.lease is not None and self.cache.takes_snapshots and chunk.stop - chunk.start > 1:
