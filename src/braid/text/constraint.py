@@ -159,6 +159,7 @@ class GrammarConstraint:
     """Says which tokens may come next in one reply. It is the engine's `Constraint`."""
 
     def __init__(self, rules: _Rules) -> None:
+        self.is_open_ended = isinstance(rules, _OpenedCalls)  # its grammar never leaves the reply nothing but to end
         self._rules = rules
         self._state: _State | None = None  # until the reply begins, so that a choice that waits has no matcher
 
@@ -207,10 +208,8 @@ class GrammarConstraint:
         advanced = []  # a matcher for each draft that it has consumed
         try:
             for token in drafts:
-                if token in rules.vocabulary.eos_tokens:
-                    return b"", False
                 if state.matcher is not None:
-                    if not state.matcher.try_consume_tokens([token]):
+                    if token in rules.vocabulary.eos_tokens or not state.matcher.try_consume_tokens([token]):
                         return b"", False
                     advanced.append(state.matcher)
                 elif not _allows(rules.free_mask(state), token):
