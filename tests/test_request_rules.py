@@ -88,15 +88,18 @@ def test_embeddings_are_truncated_too(saved, llm):
         ({"bad_words": [""]}, "bad_words must not be empty"),
         ({"bad_words": ["a" * 257]}, "at most 256 characters"),
         ({"bad_words": ["a"] * 4097}, "bad_words may have at most 4096"),
-        ({"stop": ["a"] * 4097}, "stop may have at most 4096"),
-        ({"stop": ["a" * 40_000] * 2}, "at most 65536 characters"),
-        ({"stop_token_ids": [1] * 4097}, "stop_token_ids may have at most 4096"),
-        ({"logit_bias": dict.fromkeys(range(32769), 1)}, "logit_bias may have at most 32768"),
+        ({"bad_words": ["a" * 256] * 257}, "at most 65536 characters"),
     ],
 )
 def test_bad_values_are_refused_by_name(llm, options, message):
     with pytest.raises(BraidError, match=message):
         llm.generate("Hi", SamplingParams(**options))
+
+
+def test_python_takes_biases_and_stops_for_a_whole_vocabulary():
+    tokens = range(250_000)
+    params = SamplingParams(logit_bias=dict.fromkeys(tokens, -1), stop_token_ids=tokens, stop=map(str, tokens))
+    assert len(params.logit_bias) == len(params.stop_token_ids) == len(params.stop) == len(tokens)
 
 
 @pytest.mark.parametrize("priority", [1, [1], [1, 0.5], [0, 2**63]])

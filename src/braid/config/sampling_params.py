@@ -11,11 +11,9 @@ from braid.errors import BraidError
 MAX_CHOICES = 4096
 ALL_THAT_FITS = -1  # as `truncate_prompt_tokens`
 
-# Each of these costs time in every step of the request, which others share.
-_MAX_LOGIT_BIASES = 2**15
-_MAX_STOP_TOKENS = 2**12
-_MAX_STRINGS = 2**12  # of `stop`, and of `bad_words`
-_MAX_CHARACTERS = 2**16  # of either's strings together
+# These cost time in every step, which others share. The server has limits of its own for stops and biases.
+_MAX_BAD_WORDS = 2**12
+_MAX_BAD_WORDS_CHARACTERS = 2**16  # of all of them together
 _MAX_BAD_WORD_CHARACTERS = 2**8
 _MAX_ALLOWED_TOKENS = 2**20  # more than any vocabulary has
 
@@ -112,7 +110,7 @@ class SamplingParams:
         self.stop = _read_strings("stop", "a stop string", self.stop)
         if self.stop and not self.detokenize:
             raise BraidError("stop strings need detokenize=True")
-        stop_tokens = _as_bounded_list("stop_token_ids", self.stop_token_ids, _MAX_STOP_TOKENS)
+        stop_tokens = _as_list("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [_token_id("a stop token id", token) for token in stop_tokens]
 
     def _check_token_rules(self) -> None:
@@ -123,8 +121,16 @@ class SamplingParams:
             self.allowed_token_ids = [_token_id("an id in allowed_token_ids", token) for token in allowed]
         if self.bad_words is not None:
             self.bad_words = _read_strings("bad_words", "a string in bad_words", self.bad_words)
-            if any(len(word) > _MAX_BAD_WORD_CHARACTERS for word in self.bad_words):
-                raise BraidError(f"a string in bad_words may have at most {_MAX_BAD_WORD_CHARACTERS} characters")
+            _check_bad_words(self.bad_words)
+
+
+def _check_bad_words(words: list[str]) -> None:
+    if len(words) > _MAX_BAD_WORDS:
+        raise BraidError(f"bad_words may have at most {_MAX_BAD_WORDS} items")
+    if sum(map(len, words)) > _MAX_BAD_WORDS_CHARACTERS:
+        raise BraidError(f"the strings of bad_words may have at most {_MAX_BAD_WORDS_CHARACTERS} characters together")
+    if any(len(word) > _MAX_BAD_WORD_CHARACTERS for word in words):
+        raise BraidError(f"a string in bad_words may have at most {_MAX_BAD_WORD_CHARACTERS} characters")
 
 
 def _optional_integer(name: str, value: object, *, low: int) -> int | None:
@@ -158,12 +164,10 @@ def _as_bounded_list(name: str, values: object, limit: int) -> list[object]:
 
 def _read_strings(name: str, item_name: str, value: object) -> list[str]:
     """Returns one string, or several, as a checked list."""
-    items = [value] if isinstance(value, str) else _as_bounded_list(name, value, _MAX_STRINGS)
+    items = [value] if isinstance(value, str) else _as_list(name, value)
     strings = [check.text(item_name, item) for item in items]
     if "" in strings:
         raise BraidError(f"{item_name} must not be empty")
-    if sum(map(len, strings)) > _MAX_CHARACTERS:
-        raise BraidError(f"the strings of {name} may have at most {_MAX_CHARACTERS} characters together")
     return strings
 
 
@@ -194,8 +198,6 @@ def _read_logit_bias(value: object) -> dict[int, float] | None:
         return None
     if not isinstance(value, Mapping):
         raise BraidError("logit_bias must map token ids to numbers")
-    if len(value) > _MAX_LOGIT_BIASES:
-        raise BraidError(f"logit_bias may have at most {_MAX_LOGIT_BIASES} items")
     return {
         _token_id("a logit_bias token id", token): check.number("a logit_bias value", bias)
         for token, bias in value.items()
