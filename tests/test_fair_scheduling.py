@@ -4,6 +4,7 @@ import itertools
 import logging
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 from engines import FOOTPRINTS, check_reply, engine_of
@@ -15,6 +16,7 @@ from braid.engine.admission import PATIENCE
 from braid.engine.sequence import IDLE_PRIORITY
 from braid.frontend.request import Request
 from braid.frontend.tracker import RequestTracker
+from braid.runtime.ranks.replicas import Replicas
 
 PLAIN = Footprint(page_bytes=1)
 AMPLE = 10**6
@@ -451,3 +453,38 @@ def test_interleaved_conversations_recompute_at_most_64_old_tokens(footprint, nu
         finish_all(engine)
         for before, turn in zip(previous, turns, strict=True):
             assert len(before.token_ids) - turn.num_cached_tokens <= 64
+
+
+@pytest.fixture
+def replicate():
+    """replicate(engines) is those engines as one, whose threads end with the test."""
+    endings = []
+    yield lambda engines: Replicas(engines, SimpleNamespace(on_end=endings.append, close=lambda: None), None)
+    for end in endings:
+        end()
+
+
+def test_only_equal_and_better_priorities_make_a_replica_busy(replicate):
+    engines = [engine_of(PLAIN, AMPLE, limits_of()) for _ in range(2)]
+    replicas = replicate(engines)
+    history = new_prompt(64)
+    first = submit(replicas, history)
+    finish_all(replicas)
+    replicas.finish(first, "length")
+    turns = [submit(replicas, history + new_prompt(1), priority=priority) for priority in (1, 1, 1, 1, 1, 0, 1)]
+    finish_all(replicas)
+    assert [turn.num_cached_tokens for turn in turns] == [64] * 6 + [0]
+
+
+def test_replicas_in_lockstep_do_idle_work_only_while_none_has_a_request(replicate):
+    engines = [engine_of(PLAIN, AMPLE, limits_of()) for _ in range(2)]
+    for engine in engines:
+        engine.in_lockstep = True
+    replicas = replicate(engines)
+    request = submit(replicas, 5, max_tokens=50)
+    idle = submit(replicas, 200, priority=IDLE_PRIORITY)
+    run(replicas, 10)
+    assert [engine.executor.num_rows for engine in engines] == [5 + 9, 0]
+    request.is_paused = True
+    assert finish_all(replicas) == 4
+    assert idle.finish_reason == "length"
