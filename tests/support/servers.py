@@ -44,6 +44,8 @@ _FORCING_BIAS = 1e4
 _SLOW_PRESENCE_PENALTY = 2  # a request with this penalty takes its time, so that a test can watch it run
 STUCK = {"presence_penalty": -2}  # a step with such a request never ends
 FATAL = {"presence_penalty": -1.875}  # and one with such a request ends the engine's thread
+FAILING = {"presence_penalty": -1.75}  # a step with such a request raises
+BREAKING = {"presence_penalty": -1.625}  # and after one with such a request, so does every step that decodes
 _CONSTANTS_VARIABLE = "TEST_SERVER_CONSTANTS"
 _SLOW_STEP_SECONDS = 0.02
 _PATIENCE_SECONDS = 30
@@ -168,6 +170,7 @@ def _main():
     ids = _ids_of_bytes()
     real_draw = Sequence.draw
     real_step = Engine.step
+    broken = threading.Event()
 
     def scripted_draw(self, position, drafts):
         draw = real_draw(self, position, drafts)
@@ -185,6 +188,10 @@ def _main():
             threading.Event().wait()
         if FATAL["presence_penalty"] in penalties:
             raise SystemExit
+        if BREAKING["presence_penalty"] in penalties:
+            broken.set()
+        if FAILING["presence_penalty"] in penalties or (penalties and broken.is_set()):
+            raise RuntimeError("a scripted fault")
         time.sleep(_SLOW_STEP_SECONDS if _SLOW_PRESENCE_PENALTY in penalties else 0)
         return real_step(self)
 

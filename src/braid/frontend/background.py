@@ -27,6 +27,7 @@ Report = tuple[int, RequestOutput]  # with the request's index among those that 
 _Mail = list[tuple["Subscription", Report | Exception]]
 
 _MAX_UNREAD_VALUES = 4096  # tokens and logprobs, beyond which a subscription may pause its requests
+_MAX_FAILED_PROBES = 3  # with no request finished in between, after which the engine counts as dead
 
 
 class Subscription:
@@ -119,6 +120,13 @@ class BackgroundDriver:
         """Evicts the cached prefixes, before any later request is looked up."""
         self._thread.reset_prefix_cache()
 
+    def probe_after_failures(self, make_probe: Callable[[], Request]) -> None:
+        """Has a trivial request run alone after each failed step, and the thread end if that keeps failing too.
+
+        That tells a broken engine from bad requests, however many of those come.
+        """
+        self._thread.set_probe(make_probe)
+
     def metrics(self) -> list[Metric]:
         """Returns the metrics as of the last step."""
         return list(self._thread.metrics)
@@ -168,6 +176,9 @@ class _EngineThread:
 
     def reset_prefix_cache(self) -> None:
         self._commands.put(_Stepper.reset_prefix_cache)
+
+    def set_probe(self, make_probe: Callable[[], Request]) -> None:
+        self._commands.put(partial(_Stepper.set_probe, make_probe=make_probe))
 
     def abandon(self, reason: str) -> None:
         """Takes no more submissions, and sends every subscription an error. One that has finished never reads it."""
@@ -232,6 +243,8 @@ class _Stepper:
         self._open: dict[Request, tuple[Subscription, int]] = {}  # requests whose end has not been reported
         self._touched: list[Request] = []  # those that may have news; `_open` may be far longer
         self._outbox: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
+        self._make_probe: Callable[[], Request] | None = None
+        self._num_failed_probes = 0
 
     @property
     def has_work(self) -> bool:
@@ -260,6 +273,9 @@ class _Stepper:
     def reset_prefix_cache(self) -> None:
         self._tracker.engine.reset_prefix_cache()
 
+    def set_probe(self, make_probe: Callable[[], Request]) -> None:
+        self._make_probe = make_probe
+
     def step(self) -> None:
         """Runs one step. If it fails, so do the open requests, but the engine goes on for later ones."""
         try:
@@ -269,6 +285,24 @@ class _Stepper:
         except Exception:
             logger.exception("a step failed; its requests end with an error")
             self.fail_all("the engine failed in a step; the server's log has the cause")
+            if self._make_probe is not None:
+                self._probe(self._make_probe())
+        else:
+            if self._num_failed_probes and any(each.choices[0].finish_reason for each in self._touched):
+                self._num_failed_probes = 0
+
+    def _probe(self, request: Request) -> None:
+        """Runs a request to its end in an engine that has no others, and raises if too many such have failed."""
+        self._tracker.add(request)
+        try:
+            while not request.choices[0].finish_reason:
+                self._tracker.step()
+            self._num_failed_probes = 0
+        except Exception as error:
+            self._tracker.abort(request)
+            self._num_failed_probes += 1
+            if self._num_failed_probes == _MAX_FAILED_PROBES:
+                raise EngineError(f"even a trivial request has failed {_MAX_FAILED_PROBES} times in a row") from error
 
     def fail_all(self, message: str) -> None:
         """Aborts every open request, and posts an `EngineError` to its subscription."""

@@ -1,14 +1,22 @@
 """Tells an engine that is stuck from one that is slow."""
 
+from functools import partial
+
+from braid.config.sampling_params import SamplingParams
 from braid.frontend.background import BackgroundDriver
 from braid.frontend.frontend import Frontend
 
 SUSPENDED_SECONDS = 10  # a profiler stops a process too, but only for a moment
 LAST_STEP_SECONDS = 10  # for the step that is under way when the engine is told to stop
 
+_PROBE_PROMPT = {"prompt_token_ids": [0]}
+_PROBE_PARAMS = SamplingParams(max_tokens=2, seed=0, ignore_eos=True)  # a step of prefill, and one of decoding
+
 
 class Watchdog:
     """Ends the requests and the ranks of an engine whose step does not end, or whose rank has been suspended.
+
+    An engine whose steps fail whatever the request ends its own thread, by the probe that this gives it.
 
     It adds up the pauses between its looks and reads no clock, so the time for which the whole program was suspended
     does not count.
@@ -22,6 +30,7 @@ class Watchdog:
         self._seconds_in_turn = 0.0
         self._seconds_suspended = 0.0
         self.failure = ""  # why the engine has stopped, unless `stop_engine` has stopped it in good order
+        frontend.driver.probe_after_failures(partial(frontend.reader.request, _PROBE_PROMPT, _PROBE_PARAMS))
 
     def look(self, seconds: float) -> None:
         """Looks at the engine, these seconds after the last look."""
