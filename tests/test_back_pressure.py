@@ -1,4 +1,4 @@
-"""A reply that nobody reads stops growing, resumes with the same tokens once it is read, and is ended if it never is."""
+"""An unread reply stops growing, resumes with the same tokens once it is read, and is ended if it never is."""
 
 import asyncio
 import json

@@ -1,24 +1,28 @@
 """What stands between a client and the routes: limits on connections and bodies, origins, and the log."""
 
+import asyncio
 import http.client
 import json
 import re
+import threading
 from contextlib import ExitStack, suppress
 
 import anthropic
 import pytest
 from servers import serving
+from starlette.requests import Request
 
-from braid.server import request_log
-from braid.server.bodies import parse_body
+from braid.server import bodies, request_log
+from braid.server.bodies import Uploads, parse_body
 from braid.server.errors import ApiError
+from braid.server.lanes import Lanes
 from braid.server.request_log import Entry, without_quotations
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 SECRET = "swordfish"
 TEMPLATE = (
     "{% for m in messages %}{% if 'fish' in m.content %}{{ raise_exception('I will not say ' + m.content) }}{% endif %}"
-    "{{ m.content }}{% endfor %}"
+    "{% if preserve_thinking %}{{ m.reasoning_content }}{% endif %}{{ m.content }}{% endfor %}"
 )
 USUAL_BODY_BYTES = 2**23
 
@@ -27,7 +31,7 @@ USUAL_BODY_BYTES = 2**23
 def server(folder):
     """A server with no key, two places for requests, and little patience with connections."""
     flags = ["--max-num-seqs=2", "--max-num-queued-reqs=0", "--any-model-name", "--scheduling-policy=priority"]
-    flags += ["--allowed-origins", '["https://friend.example"]', "--chat-template", TEMPLATE]
+    flags += ["--allowed-origins", '["https://friend.example"]', "--chat-template", TEMPLATE, "--keep-reasoning"]
     constants = {
         "server.connection.HEAD_SECONDS": 1,
         "server.connection.IDLE_SECONDS": 1,
@@ -108,6 +112,87 @@ def test_uploads_hold_no_places(server):
             upload = server.connect(head("POST /v1/completions", "Content-Length: 9", "Expect: 100-continue"))
             assert stack.enter_context(upload).recv(100).startswith(b"HTTP/1.1 100")
         assert server.call("/v1/completions", SHORT)[0] == 200
+
+
+def test_uploads_share_a_budget_that_small_bodies_are_free_of(monkeypatch):
+    monkeypatch.setattr(bodies, "_MIN_UPLOAD_BUDGET", 0)
+    uploads = Uploads(max_body_bytes=2**16)
+
+    async def upload(num_bytes, *, ends):
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": bytes(num_bytes), "more_body": not ends})
+        return len(await uploads.read(Request({"type": "http", "headers": []}, messages.get)))
+
+    async def run():
+        stalled = [asyncio.create_task(upload(2**16, ends=False)) for _ in range(4)]
+        await asyncio.sleep(0)
+        with pytest.raises(ApiError, match="262,144 bytes of bodies are arriving"):
+            await upload(2**14 + 1, ends=True)
+        assert await upload(2**14, ends=True) == 2**14
+        stalled[0].cancel()
+        await asyncio.wait(stalled[:1])
+        assert await upload(2**16, ends=True) == 2**16
+
+    asyncio.run(run())
+
+
+def test_large_bodies_share_a_budget_while_they_are_served():
+    uploads = Uploads(USUAL_BODY_BYTES)
+    for _ in range(2):
+        with ExitStack() as served:
+            for _ in range(32):
+                served.enter_context(uploads.serving(USUAL_BODY_BYTES))
+            served.enter_context(uploads.serving(2**20 - 1))
+            with pytest.raises(ApiError, match="being served"):
+                served.enter_context(uploads.serving(2**20))
+
+
+@pytest.mark.parametrize("num_bytes", [2**16, 2**20])
+def test_work_on_a_small_body_does_not_wait_for_that_on_larger_ones(num_bytes):
+    lanes = Lanes()
+    small_one_has_run = threading.Event()
+
+    async def run():
+        with Uploads(USUAL_BODY_BYTES).serving(num_bytes):
+            large = [asyncio.create_task(lanes.run(lambda: small_one_has_run.wait(5))) for _ in range(8)]
+        await asyncio.sleep(0)
+        await lanes.run(small_one_has_run.set)
+        assert all(await asyncio.gather(*large))
+
+    asyncio.run(run())
+
+
+def test_an_unread_response_keeps_its_place(server):
+    body = json.dumps({"input": "a", "max_output_tokens": 1, "user": "a" * 8_000_000}).encode()
+    heads = [head("POST /v1/responses", f"Content-Length: {len(body)}", f"x-request-id: unread-{n}") for n in range(2)]
+    with server.connect(heads[0] + body) as first, server.connect(heads[1] + body) as second:
+        assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
+        assert server.call("/v1/completions", SHORT)[0] == 503
+    assert server.line_with("id unread-0") and server.line_with("id unread-1")
+    assert server.call("/v1/completions", SHORT)[0] == 200
+
+
+def test_an_object_has_a_largest_number_of_fields(server):
+    status, _, reply = server.call("/v1/completions", SHORT | {str(number): 1 for number in range(2**14)})
+    assert (status, reply["error"]["message"]) == (400, "the body: Value error, there are more than 16384 fields")
+
+
+def test_arrays_inside_the_arguments_of_calls_are_limited(server):
+    call = {"id": "a", "type": "function", "function": {"name": "a", "arguments": json.dumps({"a": [[]] * 100_000})}}
+    messages = [{"role": "assistant", "tool_calls": [call] * 3}, {"role": "user", "content": "a"}]
+    status, _, reply = server.call("/v1/chat/completions", {"messages": messages})
+    assert status == 400
+    assert "262,144 opening brackets" in reply["error"]["message"]
+
+
+def test_the_flag_keeps_reasoning_unless_a_request_says_otherwise(server):
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "12345"}]}
+    items = [{"role": "user", "content": "a"}, thought, {"role": "assistant", "content": "b"}]
+    counts = []
+    for context in ("auto", "current_turn"):
+        body = {"input": [*items, {"role": "user", "content": "c"}], "reasoning": {"context": context}}
+        counts.append(server.call("/v1/responses/input_tokens", body)[2]["input_tokens"])
+    assert counts[0] == counts[1] + 5
 
 
 @pytest.mark.parametrize(

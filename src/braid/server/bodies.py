@@ -3,8 +3,9 @@
 import asyncio
 import codecs
 import contextvars
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar, cast
@@ -17,6 +18,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from braid.server.errors import ApiError
+from braid.server.lanes import LARGE_BODY_BYTES, body_bytes
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -73,12 +75,16 @@ def validate_body(body_type: type[Model], given: Any) -> Model:
 
 
 class Uploads:
-    """Reads bodies within a time, a size for each, and a budget for all that are arriving."""
+    """Reads bodies within a time, a size for each, and a budget for all that are arriving.
+
+    The large bodies that are being served have a budget of the same size.
+    """
 
     def __init__(self, max_body_bytes: int) -> None:
         self._max_body_bytes = max_body_bytes
         self._budget = max(_MIN_UPLOAD_BUDGET, _LARGEST_UPLOADS_AT_ONCE * max_body_bytes)
         self._num_held_bytes = 0
+        self._num_served_bytes = 0
 
     async def read(self, request: Request) -> bytes:
         """Returns a request's whole body."""
@@ -98,6 +104,20 @@ class Uploads:
         finally:
             self._num_held_bytes -= len(received)
             received.clear()  # an error's traceback would keep it
+
+    @contextmanager
+    def serving(self, num_bytes: int) -> Iterator[None]:
+        """Accounts for a body of this size while its request is served, or refuses a large one that has no room."""
+        num_counted = num_bytes if num_bytes >= LARGE_BODY_BYTES else 0
+        if self._num_served_bytes + num_counted > self._budget:
+            raise ApiError.unavailable(f"more than {self._budget:,} bytes of large bodies are being served at once")
+        self._num_served_bytes += num_counted
+        token = body_bytes.set(num_bytes)
+        try:
+            yield
+        finally:
+            body_bytes.reset(token)
+            self._num_served_bytes -= num_counted
 
 
 @cache

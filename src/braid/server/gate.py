@@ -27,6 +27,7 @@ _ROUTINE_STATUSES = (200, 503)  # of those paths, which the log leaves out
 _GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id")  # for OpenAI's clients, and for Anthropic's
 _MAX_REQUEST_ID_CHARACTERS = 200
+_BUFFERED_BYTES = 2**16  # beyond which a connection makes its writer wait
 
 
 class _Sender:
@@ -45,6 +46,10 @@ class _Sender:
                 MutableHeaders(scope=message)[name] = self._request_id
         elif message["type"] == "http.response.body":
             self.has_ended = not message.get("more_body")
+            if self.has_ended and len(message.get("body", b"")) > _BUFFERED_BYTES:
+                # Only a further write waits for the reader, so that an unread response keeps its request's place.
+                await self._send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
         await self._send(message)
 
 
@@ -104,12 +109,16 @@ class Gate:
 
         is_generating = scope["path"] in _GENERATING_PATHS
         self._check_room(is_generating)
-        receive_body = _replay(await self._uploads.read(Request(scope, receive)))
+        body = await self._uploads.read(Request(scope, receive))
+        num_bytes = len(body)
+        receive_body = _replay(body)
+        del body  # only its fields are kept while the request runs
         self._check_room(is_generating)  # an upload holds no place, or slow ones could take them all
         _check_content_type(scope)
         self._num_requests[is_generating] += 1
         try:
-            await self._run_route(scope, receive_body, receive, sender)
+            with self._uploads.serving(num_bytes):
+                await self._run_route(scope, receive_body, receive, sender)
         finally:
             self._num_requests[is_generating] -= 1
 

@@ -1,10 +1,8 @@
 """The one request that all protocols become, and the service that answers it."""
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -16,6 +14,7 @@ from braid.frontend.frontend import Frontend
 from braid.frontend.prompts import ChatPrompt, Prompt, check_priority
 from braid.frontend.request import Request
 from braid.server.errors import ApiError
+from braid.server.lanes import Lanes
 from braid.server.metrics import Metrics
 from braid.server.next_turn import NextTurns
 from braid.server.reply import Answer, ChoiceReader, Delta, Reply, check_num_logprobs
@@ -30,9 +29,9 @@ __all__ = ["Chat", "Delta", "Reply", "Service"]
 
 Result = TypeVar("Result")
 
-_NUM_PROMPT_THREADS = 4
 _MAX_QUOTED_CHARACTERS = 200  # of a client's own words in an error
 _NO_SEED = -1
+_MAX_ARGUMENT_BRACKETS = 2**18  # unless the context has more tokens
 
 
 @dataclass(kw_only=True)
@@ -116,7 +115,7 @@ class Service:
         self._keep_reasoning = keep_reasoning
         self._prepares_next_turns = prepares_next_turns and self.dialect.reasons
         self._next_turns = NextTurns(frontend.reader, frontend.driver)
-        self._prompt_threads = ThreadPoolExecutor(_NUM_PROMPT_THREADS, thread_name_prefix="braid-prompts")
+        self._lanes = Lanes()
 
     @property
     def failure(self) -> str:
@@ -149,12 +148,12 @@ class Service:
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs work on another thread. What takes time in proportion to a request must not hold other streams up."""
-        context = contextvars.copy_context()  # with the request's entry for the log
-        return await asyncio.get_running_loop().run_in_executor(self._prompt_threads, context.run, work)
+        return await self._lanes.run(work)
 
     def chat_prompt(self, chat: Chat) -> ChatPrompt:
         """Renders and encodes a conversation. It blocks, so routes call it through `offload`."""
         messages = chat.messages
+        _check_arguments(messages, max(_MAX_ARGUMENT_BRACKETS, self.reader.max_model_len))
         given_outputs = chat.sampling.get("structured_outputs")
         if given_outputs and chat.tools and chat.tool_choice == "auto":
             outputs = SamplingParams(structured_outputs=given_outputs).structured_outputs
@@ -281,6 +280,14 @@ class Service:
         subscription.submit(requests)
         route_task.add_done_callback(lambda _: subscription.abort())
         return subscription
+
+
+def _check_arguments(messages: list[dict[str, Any]], max_brackets: int) -> None:
+    """Refuses calls with too many arrays and objects. Their arguments are text to a body's limits, yet get parsed."""
+    arguments = (call["function"].get("arguments") for each in messages for call in each.get("tool_calls") or ())
+    num_brackets = sum(text.count("[") + text.count("{") for text in arguments if isinstance(text, str))
+    if num_brackets > max_brackets:
+        raise BraidError(f"the arguments of the conversation's calls have more than {max_brackets:,} opening brackets")
 
 
 def _is_whole_turn(chat: Chat) -> bool:

@@ -20,7 +20,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
-MAX_ITEMS = 2**14  # messages, parts of one, tools or biases
+MAX_ITEMS = 2**14  # messages, parts of one, tools, biases, or fields of an object
 PING_SECONDS = 10
 _TURN_SECONDS = 0.02  # for which one stream may keep the event loop
 _ID_DIGITS = 24
@@ -70,6 +70,8 @@ class Body(BaseModel):
     def _drop_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > MAX_ITEMS:
+            raise ValueError(f"there are more than {MAX_ITEMS} fields")
         return {key: value for key, value in given.items() if value is not None}
 
 

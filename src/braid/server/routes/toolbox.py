@@ -7,6 +7,7 @@ from braid.server.errors import ApiError
 from braid.server.wire import Json
 
 MAX_TOOL_CHANGES = 2**16
+MAX_CHANGE_CHARACTERS = 2**23  # of all the texts that tell the model of changes
 
 
 class Toolbox:
@@ -22,6 +23,7 @@ class Toolbox:
         self._described: set[str] = set()  # there or later
         self._callable: set[str] = set()
         self._num_changes = 0
+        self._num_told_characters = 0
 
     def define(self, function: Json) -> None:
         """Makes a function known, but not yet callable."""
@@ -39,21 +41,19 @@ class Toolbox:
 
     def load(self, name: str) -> str:
         """Makes a function callable, and returns the text that tells the model so."""
-        self._count_changes(1)
         if name not in self._functions:
-            return f"[The tool {name} is not available.]"
+            return self._told(f"[The tool {name} is not available.]")
         self._callable.add(name)
         if name in self._described:
-            return f"[You can call the tool {name}.]"
+            return self._told(f"[You can call the tool {name}.]")
         self._described.add(name)
         shown = {key: value for key, value in self._functions[name].items() if key != "strict"}
-        return f"[You can call this tool from now on.]\n{json.dumps(shown, ensure_ascii=False)}"
+        return self._told(f"[You can call this tool from now on.]\n{json.dumps(shown, ensure_ascii=False)}")
 
     def withdraw(self, name: str) -> str:
         """Makes a function uncallable, and returns the text that tells the model so."""
-        self._count_changes(1)
         self._callable.discard(name)
-        return f"[The tool {name} is no longer available.]"
+        return self._told(f"[The tool {name} is no longer available.]")
 
     def forget_descriptions(self) -> None:
         """Goes back to the tools at the prompt's head, since the messages that told of changes have been dropped."""
@@ -81,6 +81,15 @@ class Toolbox:
 
     def _tools(self, names: Set[str]) -> list[Json]:
         return [{"type": "function", "function": each} for name, each in self._functions.items() if name in names]
+
+    def _told(self, text: str) -> str:
+        """Counts a change and returns its text, which may be far longer than the reference that asked for it."""
+        self._count_changes(1)
+        self._num_told_characters += len(text)
+        if self._num_told_characters > MAX_CHANGE_CHARACTERS:
+            message = f"the conversation's changes of tools take more than {MAX_CHANGE_CHARACTERS:,} characters to tell"
+            raise ApiError(400, message)
+        return text
 
     def _count_changes(self, count: int) -> None:
         self._num_changes += count

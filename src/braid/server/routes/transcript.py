@@ -5,8 +5,11 @@ import json
 from typing import Any
 
 from braid.errors import ContextLengthError
+from braid.server.errors import ApiError
 from braid.server.service import Chat, Service
 from braid.server.wire import Json
+
+MAX_MESSAGES = 2**15  # with each call and each result as one
 
 _SEAL = "braid:"
 # Keys whose values are for the provider that made them, and would only fill the context.
@@ -22,6 +25,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self._messages: list[Json] = []  # each "content" and "reasoning_content" is a list of texts yet
+        self._num_added = 0
         self.has_user_spoken = False
 
     @property
@@ -37,6 +41,7 @@ class Transcript:
 
     def start(self, role: str, *texts: str) -> None:
         """Adds a message of its own, whatever came before."""
+        self._count_one()
         self._messages.append({"role": role, "content": list(texts)})
         if role == "user":
             self.has_user_spoken = True
@@ -49,10 +54,12 @@ class Transcript:
         self._assistant().setdefault("reasoning_content", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
+        self._count_one()
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str, *texts: str) -> None:
+        self._count_one()
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": list(texts)})
 
     def forget(self, num_kept: int) -> None:
@@ -72,6 +79,11 @@ class Transcript:
             has_parts = len(parts) > 1 and message["role"] != "assistant"
             messages.append(message | finished | ({"content": parts} if has_parts else {}))
         return messages
+
+    def _count_one(self) -> None:
+        self._num_added += 1
+        if self._num_added > MAX_MESSAGES:
+            raise ApiError(400, f"the conversation has more than {MAX_MESSAGES:,} messages, calls and results")
 
     def _assistant(self) -> Json:
         if self.last_role != "assistant":

@@ -1,7 +1,8 @@
 """The edits of `context_management`, which clear old reasoning and old tool results from the prompt."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import replace
+from functools import cache, partial
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
@@ -62,11 +63,11 @@ class ClearToolUses(Screened):
     exclude_tools: Items[str] = Field([])
     clear_tool_inputs: bool | Items[str] = False
 
-    def is_triggered(self, service: Service, chat: Chat) -> bool:
+    def is_triggered(self, service: Service, chat: Chat, size: Callable[[], int]) -> bool:
         """Returns whether the conversation is past the trigger, or past the context, which may be the smaller."""
         if self.trigger.type == "tool_uses":
             return len(_calls(chat.messages)) > self.trigger.value
-        return prompt_size(service, chat) > min(self.trigger.value, service.reader.max_model_len - 1)
+        return size() > min(self.trigger.value, service.reader.max_model_len - 1)
 
     def cleared(self, messages: list[Json], spared_ids: Set[str]) -> tuple[list[Json], int]:
         """Returns the messages after the edit, and the number of calls whose results it cleared."""
@@ -109,29 +110,39 @@ class ContextManagement(Screened):
     def apply(self, service: Service, chat: Chat, spared_ids: Set[str]) -> Edited:
         """Makes the edits in their order. The results of the calls in `spared_ids` are never cleared. It blocks."""
         reports = []
+        size = _lazy_size(service, chat)
         for edit in self.edits:
             if isinstance(edit, Other):
                 message = f"context_management.edits: the type {edit.type} is not supported"
                 raise ApiError(400, message, "context_management")
             if isinstance(edit, ClearThinking):
-                chat = replace(chat, template_options={**chat.template_options, "keep_reasoning": True})
+                if not chat.template_options.get("keep_reasoning"):
+                    chat = replace(chat, template_options={**chat.template_options, "keep_reasoning": True})
+                    size = _lazy_size(service, chat)
                 messages, num_cleared = edit.cleared(chat.messages)
                 count_key = "cleared_thinking_turns"
                 min_tokens = 0
-            elif edit.is_triggered(service, chat):
+            elif edit.is_triggered(service, chat, size):
                 messages, num_cleared = edit.cleared(chat.messages, spared_ids)
                 count_key = "cleared_tool_uses"
                 min_tokens = edit.clear_at_least.value
             else:
                 continue
-            if num_cleared == 0:
+            if num_cleared == 0 or messages == chat.messages:
                 continue
             edited = replace(chat, messages=messages)
-            num_tokens = max(prompt_size(service, chat) - prompt_size(service, edited), 0)
+            edited_size = _lazy_size(service, edited)
+            num_tokens = max(size() - edited_size(), 0)
             if num_tokens >= min_tokens:
                 chat = edited
+                size = edited_size
                 reports.append({"type": edit.type, count_key: num_cleared, "cleared_input_tokens": num_tokens})
         return Edited(chat, reports)
+
+
+def _lazy_size(service: Service, chat: Chat) -> Callable[[], int]:
+    """Returns what gives a prompt's size, and renders it only the first time."""
+    return cache(partial(prompt_size, service, chat))
 
 
 def _calls(messages: list[Json]) -> list[Json]:

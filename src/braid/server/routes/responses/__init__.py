@@ -22,7 +22,7 @@ async def create_response(body: ResponsesBody, service: Served) -> Response:
     writer = ResponseWriter(response, reply, body=body, catalogue=catalogue, service=service)
     if body.stream:
         return writer.stream()
-    return json_response(await writer.whole())
+    return Response(await writer.whole(), media_type="application/json")
 
 
 @router.post("/v1/responses/input_tokens")

@@ -1,8 +1,11 @@
 """A reply as a response, whole or as events."""
 
+import io
 import itertools
+import json
 import time
 from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
 
 from braid.server.errors import ApiError
 from braid.server.routes.blocks import Block, Blocks, Change
@@ -12,7 +15,7 @@ from braid.server.routes.responses.logprobs import ContentLogprobs
 from braid.server.routes.responses.tools import Catalogue, FunctionTool, Tool, is_skipped
 from braid.server.routes.transcript import seal
 from braid.server.service import Reply, Service
-from braid.server.wire import EventStream, Json, event, new_id
+from braid.server.wire import EventStream, Json, encode, event, new_id
 
 # The fields of a request that its response repeats as they are.
 _REPEATED_FIELDS = {
@@ -23,11 +26,29 @@ _REPEATED_FIELDS = {
     "parallel_tool_calls",
     "prompt_cache_key",
 } | {"safety_identifier", "temperature", "top_logprobs", "top_p", "truncation", "user"}
+_BULKY_FIELDS = ("instructions", "metadata", "text", "tools")  # of a response, which may be as large as its request
 
 _Event = tuple[str, Json]  # its type, without "response.", and its other fields
 
 
-def new_response(body: ResponsesBody, model: str) -> Json:
+class NewResponse(NamedTuple):
+    """A response before any output. Its bulky fields never change, and are encoded once for all its events."""
+
+    fields: Json  # the others
+    bulk: str  # a JSON object
+
+
+def new_response(body: ResponsesBody, model: str) -> NewResponse:
+    """Returns the response for a request. It blocks."""
+    fields = _first_fields(body, model)
+    bulk = {name: fields.pop(name) for name in _BULKY_FIELDS}
+    pieces = json.JSONEncoder(separators=(",", ":")).iterencode(bulk)  # unlike `dumps`, this lets other threads run
+    text = io.StringIO()
+    text.writelines(pieces)
+    return NewResponse(fields, text.getvalue())
+
+
+def _first_fields(body: ResponsesBody, model: str) -> Json:
     """Returns the response object as it is before any output. Its tools are those that the model can call."""
     given = body.model_dump(include={"reasoning", "text", "tool_choice"}, exclude_unset=True, by_alias=True)
     return {
@@ -61,9 +82,10 @@ class ResponseWriter:
     """Writes one reply into a response, and tells of each change in events."""
 
     def __init__(
-        self, response: Json, reply: Reply, *, body: ResponsesBody, catalogue: Catalogue, service: Service
+        self, response: NewResponse, reply: Reply, *, body: ResponsesBody, catalogue: Catalogue, service: Service
     ) -> None:
-        self._response = response
+        self._response = response.fields
+        self._bulk = response.bulk
         self._reply = reply
         self._catalogue = catalogue
         self._has_summaries = body.reasoning.wants_summary
@@ -74,18 +96,29 @@ class ResponseWriter:
         self._part: Json = {}  # the one part of its content
         self._growing: Block | None = None  # whose text the item does not have yet
 
-    async def whole(self) -> Json:
+    async def whole(self) -> str:
+        """Returns the finished response as JSON."""
         async for _ in self._events():
             pass
-        return self._response
+        return self._with_bulk(self._response)
 
     def stream(self) -> EventStream:
         events = (self._encoded(kind, fields) async for kind, fields in self._events())
         return EventStream(events, self._error_event, self._keep_alive)
 
+    def _with_bulk(self, response: Json) -> str:
+        return f"{encode(response)[:-1]},{self._bulk[1:]}"
+
+    def _head(self, kind: str) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)}
+
     def _encoded(self, kind: str, fields: Json) -> str:
-        head = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)}
-        return event(head | fields, is_named=True)
+        """Returns an event. One that has the response has nothing else."""
+        head = self._head(kind)
+        if "response" not in fields:
+            return event(head | fields, is_named=True)
+        data = f'{encode(head)[:-1]},"response":{self._with_bulk(fields["response"])}}}'
+        return f"event: {head['type']}\ndata: {data}\n\n"
 
     def _keep_alive(self) -> str:
         """Returns an event for a silence, since some clients do not count a comment as a sign of life.
@@ -95,7 +128,7 @@ class ResponseWriter:
         if self._growing is not None:
             self._fill_in(self._growing)
         brief: Json = self._response | {"instructions": None, "tools": []}
-        return self._encoded("in_progress", {"response": brief})
+        return event(self._head("in_progress") | {"response": brief}, is_named=True)
 
     def _error_event(self, error: ApiError) -> str:
         failure = {"status": "failed", "error": {"code": "server_error", "message": error.message}}

@@ -14,6 +14,7 @@ from braid.server.routes.unions import ByType, Other
 from braid.server.wire import Body, Items, Json
 
 MAX_NAME_CHARACTERS = 1024
+MAX_REFERENCED_TOOLS = 2**17  # by all of a request's references, each of which may stand for many
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 # The types of tool that run on the client. Each has its own type of item for a call.
@@ -166,6 +167,7 @@ class Catalogue:
         self._addresses: dict[str, Address] = {}
         self._members: dict[str, list[str]] = {}  # the names in each namespace
         self._by_short_name: dict[str, list[str]] = {}  # the same names, by the names that they have in there
+        self._num_referenced = 0
 
     def declare(self, tools: list[Tool]) -> None:
         """Adds tools that are there from the start. Deferred ones wait for a search, if the client can run one."""
@@ -188,6 +190,13 @@ class Catalogue:
 
     def names_of(self, reference: Reference) -> list[str]:
         """Returns the names of the known functions that a reference stands for."""
+        names = self._look_up(reference)
+        self._num_referenced += len(names)
+        if self._num_referenced > MAX_REFERENCED_TOOLS:
+            raise ApiError(400, f"the request's references stand for more than {MAX_REFERENCED_TOOLS:,} tools together")
+        return names
+
+    def _look_up(self, reference: Reference) -> list[str]:
         if reference.type == "namespace":
             return self._members.get(reference.name, [])
         if reference.type not in get_args(Kind):
@@ -216,7 +225,7 @@ class Catalogue:
             message = f"tools: the type {tool.type} is not supported; give the tool as a function"
             raise ApiError(400, message, "tools")
         elif isinstance(tool, Namespace):
-            for member in tool.tools:
+            for member in {(member.type, member.name): member for member in tool.tools}.values():  # each once
                 name = self._register(Address(member.type, member.name, tool.name))
                 function = member.function() | {"name": name}
                 if tool.description and name == self._members[tool.name][0]:  # said once, since it may be long
