@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 import transformers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from braid import BraidError
 from braid.text import ModelText, load_text
@@ -64,6 +64,60 @@ def test_tokens_are_those_of_transformers(tmp_path, write, model_type, tokenizer
     assert token_ids == theirs.encode(SAMPLE)
     assert (VOCABULARY[MARKED] in token_ids) == keeps_marks
     assert ours.decode(token_ids, skip_special_tokens=True) == theirs.decode(token_ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("settings", [{"add_prefix_space": True}, {"add_bos_token": True, "add_eos_token": True}])
+def test_a_pair_of_files_follows_its_settings(tmp_path, settings):
+    write_pair(tmp_path)
+    write_settings(tmp_path, "llama", "GPT2Tokenizer", bos_token="<|endoftext|>", **settings)
+    assert load_text(tmp_path).tokenizer.encode(SAMPLE) == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(
+        SAMPLE
+    )
+
+
+def test_a_pair_of_files_as_an_editor_saves_it(tmp_path):
+    write_pair(tmp_path)
+    write_settings(tmp_path, "qwen2", "Qwen2Tokenizer")
+    for path in (tmp_path / "vocab.json", tmp_path / "merges.txt"):
+        path.write_text(path.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    assert load_text(tmp_path).tokenizer.encode("hi") == [VOCABULARY["hi"]]
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("llama", {"legacy": False}), ("llama", {"add_prefix_space": False}), ("mistral", {"legacy": False})],
+)
+def test_the_space_before_text_in_an_older_sentencepiece_file(tmp_path, model_type, settings, is_normalized):
+    space = "\u2581"
+    words = ["<unk>", "<s>", "</s>", space, "a", f"{space}a"]
+    model = tokenizers.models.BPE({word: id for id, word in enumerate(words)}, [(space, "a")], byte_fallback=True)
+    inner = tokenizers.Tokenizer(model)
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend(space), normalizers.Replace(" ", space)])
+    inner.add_special_tokens([AddedToken(word, normalized=is_normalized, special=True) for word in words[:3]])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer", **settings})
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    ours = load_text(tmp_path).tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a</s>a a", "<s> a", " a"):
+        assert ours.encode(text) == theirs.encode(text)
+
+
+def test_a_sentencepiece_model_alone_gets_advice(tmp_path, caplog):
+    (tmp_path / "tokenizer.model").touch()
+    assert load_text(tmp_path) is None
+    assert "tokenizer.model cannot be read. Make a tokenizer.json" in caplog.text
+
+
+def test_control_tokens_that_begin_alike_stay_text_in_a_message():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(VOCABULARY, []))
+    spellings = ["<a>", "<a>b", "<ab>", "[a]", *(f"<a{number}>" for number in range(120))]
+    inner.add_special_tokens(spellings)
+    tokenizer = ModelText(inner, {}, {"default": "<a>b{{ messages[0].content }}<a>"}).tokenizer
+    text = "".join(spellings)
+    expected = [inner.token_to_id(piece) for piece in ("<a>b", *text, "<a>")]
+    assert tokenizer.apply_chat_template([{"role": "user", "content": text}]) == expected
 
 
 def test_older_folders_list_their_added_tokens_in_a_file_of_their_own(tmp_path):

@@ -244,7 +244,7 @@ def test_a_tied_model_saved_bare_or_as_its_head(saved, tmp_path):
     assert_matches(renamed(head, lambda name: name.replace("model.embed_tokens", "lm_head")), model)
 
 
-def test_extra_tensors_are_left_out_unless_they_are_in_the_layers(saved, copy, caplog):
+def test_extra_tensors_are_left_out_unless_they_alter_a_weight(saved, copy, caplog):
     def add(*names):
         return edit(copy, lambda tensors, _: tensors.update(dict.fromkeys(names, torch.ones(2))))
 
@@ -252,8 +252,44 @@ def test_extra_tensors_are_left_out_unless_they_are_in_the_layers(saved, copy, c
     assert_matches(copy, saved("llama")[0])
     assert "(v_head.*)" in caplog.text
     assert "the vision encoder (model.vision_tower.*)" in caplog.text
+    add("model.layers.0.mlp.up_proj._extra_state", "model.layers.1.mlp.importance")
+    assert_matches(copy, saved("llama")[0])
+    assert "(model.layers.0.mlp.up_proj._extra_state and 1 more)" in caplog.text
     with pytest.raises(BraidError, match=r"unexpected tensor .*lora_A"):
         LLM(add("model.layers.0.self_attn.q_proj.lora_A.weight"))
+
+
+@pytest.mark.parametrize("name", ["mlp.up_proj.bias", "input_layernorm.bias", "mlp.lora_B.weight"])
+def test_an_undeclared_bias_or_an_adapter_is_refused(copy, name):
+    edit(copy, lambda tensors, _: tensors.update({f"model.layers.1.{name}": torch.ones(96)}))
+    with pytest.raises(BraidError, match=f"unexpected tensor model.layers.1.{name}"):
+        LLM(copy)
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "mixtral"])
+def test_layers_beyond_the_configs_number_are_left_out(saved, tmp_path, caplog, name):
+    folder = shutil.copytree(saved(name)[1], tmp_path / "model")
+    edit(folder, lambda _, config: config.update(num_hidden_layers=1))
+    assert_matches(
+        folder, type(saved(name)[0]).from_pretrained(folder, dtype=saved(name)[0].dtype, experts_implementation="eager")
+    )
+    assert "does not call for (model.layers.1." in caplog.text
+
+
+def test_a_head_of_a_type_without_kernels_costs_the_drafts(headed, tmp_path, caplog):
+    def add_head_in_q8_1(writer, tensors):
+        (name,) = [name for name in tensors if name.endswith("eh_proj.weight")]
+        num_rows, width = tensors.pop(name).shape
+        kind = gguf.GGMLQuantizationType.Q8_1
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        writer.add_tensor(name, np.zeros((num_rows, width // weights * size), np.uint8), raw_dtype=kind)
+
+    path = to_gguf(headed("qwen3.5")[0], tmp_path / "a.gguf", edit=add_head_in_q8_1)
+    with LLM(path) as llm, LLM(path, speculative_config={"num_speculative_tokens": 0}) as plain:
+        assert np.array_equal(tiny.logprobs_of(llm, TOKENS), tiny.logprobs_of(plain, TOKENS))
+    assert "the MTP head cannot run" in caplog.text
+    with pytest.raises(BraidError, match="Q8_1"):
+        LLM(path, speculative_config={"method": "mtp"})
 
 
 @pytest.mark.parametrize(
@@ -322,6 +358,26 @@ def test_stale_and_partial_indexes(saved, folder, copy):
         LLM(copy)
     shutil.copy(folder / "model.safetensors", copy)
     assert_matches(copy, model)
+
+
+def test_the_config_may_name_the_weights(saved, copy, caplog):
+    def declare(name):
+        config = json.loads((copy / "config.json").read_text())
+        (copy / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+        return copy
+
+    model, _ = saved("llama")
+    assert_matches(declare("gone.safetensors"), model)
+    assert "gone.safetensors is missing" in caplog.text
+    tensors = load_file(copy / "model.safetensors")
+    (copy / "model.safetensors").rename(copy / "tuned.safetensors")
+    save_file({name: tensor * 2 for name, tensor in tensors.items()}, copy / "model.safetensors")
+    assert_matches(declare("tuned.safetensors"), model)
+    write_index(copy, dict.fromkeys(tensors, "tuned.safetensors"))
+    (copy / INDEX).rename(copy / "tuned.safetensors.index.json")
+    assert_matches(declare("tuned.safetensors.index.json"), model)
+    with pytest.raises(BraidError, match="outside its folder"):
+        LLM(declare("../model/tuned.safetensors"))
 
 
 def test_damaged_sampling_defaults_are_left_out(saved, copy, caplog):

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from braid.backends import Backend, Setup, choose_backend, warn_about_gpu
+from braid.backends.sizes import weight_bytes
 from braid.cache import CacheManager
 from braid.checkpoint import Checkpoint, locate
 from braid.config.options import Options
@@ -21,6 +22,7 @@ from braid.engine.drafting.length import AdaptiveLength, DraftLength
 from braid.engine.drafting.ngram import NgramDrafter
 from braid.errors import BraidError
 from braid.layers.rope import ASKED_LENGTH
+from braid.ops import ExpertWeights
 from braid.ops.sharding import LayoutError, RankLayout
 from braid.runtime.budget import Budget, Capacity, RankMemory
 from braid.runtime.layouts import check_layout, describe_possible_layouts, layout_of
@@ -61,8 +63,15 @@ class Plan:
             checkpoint = replace(checkpoint, config=checkpoint.config.overridden(length))
         self.layout = layout_of(self.options)
         self._is_local = self.layout.size == 1 and options.distributed_executor_backend == "mp"
+        self._describe(checkpoint)
+        if self._has_unrunnable_head():
+            self.options = replace(self.options, speculative_config={"num_speculative_tokens": 0})
+            self._describe(replace(checkpoint, weights=checkpoint.weights.for_trial()))
+
+    def _describe(self, checkpoint: Checkpoint) -> None:
+        """Describes the first rank's share, and what follows from it for a step and for the cache."""
         try:
-            self.share = ModelShare(checkpoint, self.options, self.layout)  # the first rank's
+            self.share = ModelShare(checkpoint, self.options, self.layout)
             check_layout(self.share, self.options)
         except LayoutError as error:
             possible = describe_possible_layouts(checkpoint, self.options)
@@ -71,10 +80,24 @@ class Plan:
         self.model = self.share.model
         self._limits = self._step_limits()
         self._cache_spec = CacheSpec(
-            type=options.kv_cache_dtype,
+            type=self.options.kv_cache_dtype,
             max_drafts=self.share.speculation.max_drafts,
             num_hidden_rows=num_hidden_rows(self._limits, len(self.share.draft_shifts)),
         )
+
+    def _has_unrunnable_head(self) -> bool:
+        """Tells whether a head that nobody asked for has a type that the kernels lack, and warns if so."""
+        if not (self.options.speculation.is_optional and self.model.draft_head):
+            return False
+        if not self._is_local and self.options.backend != "native":  # a driver may lack the ranks' device
+            return False
+        backend = self._create_backend(self.share, num_threads=1)
+        try:
+            weight_bytes(backend, self.model.draft_modules, ExpertWeights({}))
+        except BraidError as error:
+            logger.warning("not drafting, since the MTP head cannot run: %s", error)
+            return True
+        return False
 
     def _step_limits(self) -> Limits:
         options = self.options

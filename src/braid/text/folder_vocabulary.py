@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, models, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from braid.checkpoint import Config
 from braid.checkpoint.config import read_config
@@ -17,12 +17,15 @@ logger = logging.getLogger("braid")
 
 # vocab.json and merges.txt do not say how text is split. The class in tokenizer_config.json does, or the model's type.
 _SPLITTING_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
-_CLASS_OF_TYPE_PREFIX = {"qwen3_5": "Qwen3_5Tokenizer", "qwen": "Qwen2Tokenizer"}  # the first that fits
+_SENTENCEPIECE_CLASS = "LlamaTokenizer"
+# The first that fits.
+_CLASS_OF_TYPE_PREFIX = {"qwen3_5": "Qwen3_5Tokenizer", "qwen": "Qwen2Tokenizer", "llama": _SENTENCEPIECE_CLASS}
 
 # A class that published files name wrongly, by the class of their model's type. Saving through it changes the split.
 _MISTAKEN_CLASSES = {"Qwen3_5Tokenizer": "Qwen2Tokenizer"}
 
 _SAMPLE = "I'LL x\u0e34 1234;\n"  # with a contraction, a combining mark and digits, on which splittings differ
+_SPACE = "\u2581"  # as SentencePiece writes it
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -42,6 +45,8 @@ def read_tokenizer(folder: Path, settings: Config, named_tokens: Mapping[str, st
             tokenizer, named_class, _MISTAKEN_CLASSES[class_of_type]
         ):
             use_splitting(tokenizer, SPLITTINGS[_SPLITTING_OF_CLASS[class_of_type]])
+        if named_class == class_of_type == _SENTENCEPIECE_CLASS:
+            _correct_prefix_space(tokenizer, settings)
         _add_listed_tokens(tokenizer, folder, settings, named_tokens)
         return tokenizer
 
@@ -52,11 +57,32 @@ def read_tokenizer(folder: Path, settings: Config, named_tokens: Mapping[str, st
         return None
     tokenizer = _read_pair(folder)
     use_splitting(tokenizer, SPLITTINGS[splitting_name])
+    if splitting_name == "gpt-2" and settings.flag("add_prefix_space", default=False):
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     _add_listed_tokens(tokenizer, folder, settings, named_tokens)
-    bos = tokenizer.token_to_id(named_tokens.get("bos_token", ""))
-    if bos is not None and settings.flag("add_bos_token", default=False):
-        tokenizer.post_processor = processors.TemplateProcessing(["bos", "$A"], special_tokens=[("bos", bos)])
+    ends = {}
+    for name in ("bos_token", "eos_token"):
+        token = tokenizer.token_to_id(named_tokens.get(name, ""))
+        if token is not None and settings.flag(f"add_{name}", default=False):
+            ends[name] = token
+    pieces = [piece for piece in ("bos_token", "$A", "eos_token") if piece == "$A" or piece in ends]  # $A is the text
+    tokenizer.post_processor = processors.TemplateProcessing(pieces, special_tokens=list(ends.items()))
     return tokenizer
+
+
+def _correct_prefix_space(tokenizer: Tokenizer, settings: Config) -> None:
+    """Follows settings that turn off SentencePiece's space before text: after control tokens, or everywhere."""
+    if not getattr(tokenizer.model, "byte_fallback", False):  # some byte-level vocabularies name this class too
+        return
+    if settings.values.get("add_prefix_space") is False:
+        scheme = "never"
+        tokenizer.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    elif settings.values.get("legacy") is False:
+        scheme = "first"
+    else:
+        return
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
 
 
 def _class_of_type(folder: Path) -> str:
@@ -87,8 +113,11 @@ def _read_whole(path: Path) -> Tokenizer:
 
 
 def _read_pair(folder: Path) -> Tokenizer:
+    vocabulary = dict(read_config(folder / "vocab.json").values)
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     try:
-        return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+        return Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # the library raises nothing more specific
         raise BraidError(f"{folder}: vocab.json and merges.txt are not a tokenizer: {error}") from None
 

@@ -44,6 +44,7 @@ def load_text(path: Path, metadata: Config | None = None, chat_template: str | N
     """
     if path.is_dir():
         if not has_vocabulary(path):
+            _warn_about_unread_vocabulary(path)
             return None
         settings = _read_settings(path)
         named_tokens = _named_tokens(settings)
@@ -61,6 +62,17 @@ def load_text(path: Path, metadata: Config | None = None, chat_template: str | N
         is_path = "{" not in chat_template or os.path.isfile(chat_template)
         templates = {"default": read_text(Path(chat_template)) if is_path else chat_template}
     return ModelText(inner, named_tokens, templates)
+
+
+def _warn_about_unread_vocabulary(folder: Path) -> None:
+    for name in ("tokenizer.model", "tekken.json"):
+        if (folder / name).exists():
+            logger.warning(
+                "%s cannot be read. Make a tokenizer.json of it with transformers, by "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder), "
+                "or pass tokenizer= (--tokenizer) with a folder, GGUF file or Hub id that has the same vocabulary",
+                folder / name,
+            )
 
 
 def _read_settings(folder: Path) -> Config:

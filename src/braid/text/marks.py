@@ -4,9 +4,11 @@ A random *mark* is put inside the spelling before the template runs. Neither the
 token there, and the spelling is encoded, without the mark, as ordinary text.
 """
 
+import os
 import re
 import secrets
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from braid.text.codec import Codec
@@ -76,8 +78,19 @@ class Marker:
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(spellings, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+    """Returns the pattern that matches the longest of these spellings."""
+    ordered = sorted(spellings)
+    return re.compile(_as_tree(ordered) if ordered else _MATCHES_NOTHING)
+
+
+def _as_tree(ordered: list[str]) -> str:
+    """Returns a pattern in which spellings share their beginnings, so that a text is not compared with each in turn."""
+    shared = os.path.commonprefix(ordered)  # noqa: RUF071 (these are no paths)
+    if len(ordered) == 1:
+        return re.escape(shared)
+    rests = [spelling.removeprefix(shared) for spelling in ordered]
+    branches = [_as_tree(list(alike)) for _, alike in groupby(rests, key=lambda rest: rest[:1])]
+    return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"  # an empty rest is tried last
 
 
 def _marked(value: Any, pattern: re.Pattern[str], mark: str) -> Any:

@@ -8,11 +8,13 @@ from typing import Any
 from braid.checkpoint.config import Config
 from braid.checkpoint.overrides import apply_overrides
 from braid.checkpoint.safetensors.folder import read_folder
+from braid.checkpoint.safetensors.index import WEIGHTS_KEY
 from braid.checkpoint.safetensors.prefixes import Prefixes, extra_parts, find_prefixes
 from braid.checkpoint.safetensors.quantized import FindScaleRows
 from braid.checkpoint.store import AUDIO_PART, MTP_PART, VISION_PART, WeightStore
 
-_INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")  # a container's outrank its text config's
+# A container's outrank its text config's.
+_INHERITED_KEYS = ("tie_word_embeddings", "quantization_config", WEIGHTS_KEY)
 _USUAL_PARTS = {VISION_PART: ("model.visual.", "visual."), AUDIO_PART: ("audio_tower.",)}
 
 
@@ -60,7 +62,7 @@ def open_model_folder(folder: Path, config: Config, named: Path | None, conventi
     prefixes = find_prefixes(weights.tensors, conventions.prefixes)
     for part, found in extra_parts(weights.tensors, prefixes, known=other_parts).items():
         other_parts[part] = (*other_parts.get(part, ()), *found)
-    return replace(weights, other_parts=other_parts)
+    return replace(weights, other_parts=other_parts, allows_strays=True)
 
 
 def open_folder(folder: Path, config: Config, named: Path | None, conventions: FolderConventions) -> WeightStore:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import UNFINISHED
 from braid.checkpoint.formats import BF16, F16, F32, Format
-from braid.checkpoint.safetensors.index import INDEX, EssentialAmong, WeightFiles, choose_files
+from braid.checkpoint.safetensors.index import INDEX, EssentialAmong, WeightFiles, choose_files, declared_files
 from braid.checkpoint.safetensors.quantized import FindScaleRows, gather_layers
 from braid.checkpoint.safetensors.schemes import SUPPORTED
 from braid.checkpoint.safetensors.table import Entry, TensorTable, TensorType
@@ -42,7 +42,8 @@ def read_folder(
     essential_among: EssentialAmong = list,
 ) -> Mapping[str, Stored]:
     """Reads the headers of a folder's weight files. `named` is a file in the folder that the user pointed at."""
-    table = _read_table(choose_files(folder, named, essential_among))
+    declared = None if named else declared_files(folder, config)
+    table = _read_table(declared or choose_files(folder, named, essential_among))
     return gather_layers(str(folder), _with_quantization(folder, config), table, find_scale_rows)
 
 

@@ -1,19 +1,21 @@
 """Chooses a folder's weight files. Its index may be stale or partial, and files of an earlier save may remain."""
 
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from braid.checkpoint.config import read_config
+from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import why_missing
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")
 
 INDEX = "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # by which a config names its weight file, or their index
 
 EssentialAmong = Callable[[Collection[str]], Collection[str]]  # those of some tensors that the text model is made of
 
@@ -27,10 +29,29 @@ class WeightFiles(NamedTuple):
     listed: Mapping[str, str]  # the index's file for each tensor
 
 
+def declared_files(folder: Path, config: Config) -> WeightFiles | None:
+    """Returns the files that the config names, or None if it names none that is there."""
+    name = config.text(WEIGHTS_KEY, "")
+    if not name:
+        return None
+    if _leads_outside(name):
+        raise BraidError(f"{config.source}: {WEIGHTS_KEY} is {name}, which is outside its folder")
+    path = folder / name
+    if not os.path.lexists(path):
+        logger.warning("%s: ignoring %s, since %s is missing%s", config.source, WEIGHTS_KEY, name, why_missing(path))
+        return None
+    if name.endswith(".safetensors"):
+        return WeightFiles([path], [], {})
+    if not name.endswith(".safetensors.index.json"):
+        raise BraidError(f"{config.source}: {WEIGHTS_KEY} is {name}, which is no safetensors file or index")
+    listed = _read_index(path, is_needed=True)
+    return WeightFiles(_paths(folder, set(listed.values())), [], listed)
+
+
 def choose_files(folder: Path, named: Path | None, essential_among: EssentialAmong) -> WeightFiles:
     """Returns the files that transformers would read, and others with such names, unless the user named another."""
     present = {path.name for path in folder.glob("model*.safetensors")}
-    listed = _read_index(folder, is_needed=_SINGLE_FILE not in present)
+    listed = _read_index(folder / INDEX, is_needed=_SINGLE_FILE not in present)
     in_index = set(listed.values())
     existing = present | {name for name in in_index if (folder / name).exists()}
     if named and named not in {folder / name for name in existing}:
@@ -64,10 +85,10 @@ def choose_files(folder: Path, named: Path | None, essential_among: EssentialAmo
     return WeightFiles(_paths(folder, required), _paths(folder, others - stale), listed)
 
 
-def _read_index(folder: Path, is_needed: bool) -> dict[str, str]:
+def _read_index(path: Path, is_needed: bool) -> dict[str, str]:
     """Returns the file of each tensor. A damaged index that is not needed lists nothing."""
     try:
-        weight_map = read_config(folder / INDEX, optional=True).section("weight_map")
+        weight_map = read_config(path, optional=True).section("weight_map")
         listed = {tensor: weight_map.text(tensor) for tensor in weight_map.values}
     except BraidError as error:
         if is_needed:
@@ -75,9 +96,13 @@ def _read_index(folder: Path, is_needed: bool) -> dict[str, str]:
         logger.warning("ignoring the index: %s", error)
         return {}
     for name in set(listed.values()):
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise BraidError(f"{folder / INDEX} lists {name}, which is outside its folder")
+        if _leads_outside(name):
+            raise BraidError(f"{path} lists {name}, which is outside its folder")
     return {tensor: name.removeprefix("./") for tensor, name in listed.items()}
+
+
+def _leads_outside(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts
 
 
 def _series(name: str) -> tuple[str, int] | None:
