@@ -130,6 +130,30 @@ def test_older_folders_list_their_added_tokens_in_a_file_of_their_own(tmp_path):
     assert codec.control_tokens == ids
 
 
+@pytest.mark.parametrize("lists_tokens", [False, True])
+def test_older_files_beside_a_whole_tokenizer_count_as_in_transformers(tmp_path, lists_tokens):
+    write_whole(tmp_path)
+    write_settings(tmp_path, "qwen2", "Qwen2Tokenizer", chat_template={"default": "{{ eos_token }}<tool_call>"})
+    if not lists_tokens:
+        settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+        del settings["added_tokens_decoder"]
+        write_json(tmp_path / "tokenizer_config.json", settings)
+    write_json(tmp_path / "special_tokens_map.json", {"eos_token": "<|endoftext|>"})
+    write_json(tmp_path / "added_tokens.json", {spelling: len(WORDS) + number for number, spelling in enumerate(ADDED)})
+    messages = [{"role": "user", "content": "Hi"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, return_dict=False)
+    assert load_text(tmp_path).tokenizer.apply_chat_template(messages) == theirs
+
+
+@pytest.mark.parametrize("name", ["special_tokens_map.json", "chat_template.json"])
+def test_a_damaged_optional_file_is_left_out(tmp_path, caplog, name):
+    write_whole(tmp_path)
+    write_settings(tmp_path, "qwen2", "Qwen2Tokenizer")
+    (tmp_path / name).write_text("{")
+    assert load_text(tmp_path).tokenizer.eos_token == "<|im_end|>"
+    assert f"{name} is not valid JSON" in caplog.text
+
+
 def test_a_damaged_list_of_tokens_costs_only_those(tmp_path, caplog):
     write_pair(tmp_path)
     write_settings(tmp_path, "qwen2", "Qwen2Tokenizer", added_tokens_decoder={"first": {}})
@@ -144,10 +168,11 @@ def test_a_vocabulary_of_an_unknown_class_is_unused_with_a_warning(tmp_path, cap
     assert "OtherTokenizer" in caplog.text
 
 
-def test_damaged_merges_are_refused_by_name(tmp_path):
+@pytest.mark.parametrize("merges", ["one two three\n", ""])
+def test_damaged_merges_are_refused_by_name(tmp_path, merges):
     write_pair(tmp_path)
     write_settings(tmp_path, "qwen2", "Qwen2Tokenizer")
-    (tmp_path / "merges.txt").write_text("one two three\n")
+    (tmp_path / "merges.txt").write_text(merges)
     with pytest.raises(BraidError, match=r"merges\.txt"):
         load_text(tmp_path)
 

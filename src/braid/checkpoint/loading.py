@@ -16,7 +16,8 @@ from braid.checkpoint.gguf.translate import GgufConventions, translate
 from braid.checkpoint.overrides import apply_overrides
 from braid.checkpoint.requantize import TARGETS
 from braid.checkpoint.safetensors.conventions import FolderConventions, open_model_folder, text_config
-from braid.checkpoint.safetensors.folder import INDEX, assume_weights
+from braid.checkpoint.safetensors.folder import assume_weights
+from braid.checkpoint.safetensors.index import INDEX
 from braid.checkpoint.store import WeightStore
 from braid.errors import BraidError
 

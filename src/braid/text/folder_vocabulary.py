@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from braid.checkpoint import Config
 from braid.checkpoint.config import read_config
-from braid.checkpoint.files import read_text
+from braid.checkpoint.files import UNFINISHED, read_text
 from braid.errors import BraidError
 from braid.text.splitting import SPLITTINGS, use_splitting
 
@@ -115,9 +115,11 @@ def _read_whole(path: Path) -> Tokenizer:
 def _read_pair(folder: Path) -> Tokenizer:
     vocabulary = dict(read_config(folder / "vocab.json").values)
     lines = read_text(folder / "merges.txt").split("\n")
-    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    if not any(lines):
+        raise BraidError(f"{folder / 'merges.txt'} is empty ({UNFINISHED})")
+    merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
     try:
-        return Tokenizer(models.BPE(vocabulary, merges))
+        return Tokenizer(models.BPE(vocabulary, [(left, right) for left, right in merges]))
     except Exception as error:  # the library raises nothing more specific
         raise BraidError(f"{folder}: vocab.json and merges.txt are not a tokenizer: {error}") from None
 
@@ -125,12 +127,12 @@ def _read_pair(folder: Path) -> Tokenizer:
 def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, settings: Config, named_tokens: Mapping[str, str]) -> None:
     """Adds the tokens that only the settings list, and makes control tokens of the words that they call special."""
     special = {*named_tokens.values(), *_further_special_tokens(settings)}
+    present = tokenizer.get_added_tokens_decoder()
     try:
-        listed = _listed_tokens(folder, settings, special)
+        listed = _listed_tokens(folder, settings, special, present)
     except BraidError as error:
         logger.warning("%s; going on without the tokens that it lists", error)
         listed = {}
-    present = tokenizer.get_added_tokens_decoder()
     tokenizer.add_tokens([token for id, token in sorted(listed.items()) if present.get(id) != token])
     misplaced = [token.content for id, token in listed.items() if tokenizer.token_to_id(token.content) != id]
     if misplaced:
@@ -155,8 +157,10 @@ def _further_special_tokens(settings: Config) -> list[str]:
     return [spelling for spelling in spellings if isinstance(spelling, str)]
 
 
-def _listed_tokens(folder: Path, settings: Config, special: set[str]) -> dict[int, AddedToken]:
-    """Returns by id the tokens of added_tokens_decoder, or of added_tokens.json where nothing newer lists any."""
+def _listed_tokens(
+    folder: Path, settings: Config, special: set[str], present: Collection[int]
+) -> dict[int, AddedToken]:
+    """Returns by id the tokens of added_tokens_decoder, or else those of added_tokens.json that are not present."""
     listed = {}
     if "added_tokens_decoder" in settings:
         entries = settings.section("added_tokens_decoder")
@@ -168,8 +172,10 @@ def _listed_tokens(folder: Path, settings: Config, special: set[str]) -> dict[in
             if entry.text("content") in special:
                 flags["special"] = True
             listed[int(key)] = AddedToken(entry.text("content"), **flags)
-    elif not os.path.lexists(folder / "tokenizer.json"):
+    else:
         entries = read_config(folder / "added_tokens.json", optional=True)
         for spelling in entries.values:
-            listed[entries.integer(spelling, low=0)] = AddedToken(spelling, special=spelling in special)
+            token = entries.integer(spelling, low=0)
+            if token not in present:
+                listed[token] = AddedToken(spelling, special=spelling in special)
     return listed

@@ -85,7 +85,9 @@ def _splitting(metadata: Config) -> Splitting | None:
 def _known(metadata: Config, key: str, choices: tuple[str, ...]) -> str:
     value = metadata.text(key)
     if value not in choices:
-        raise BraidError(f"{metadata.source}: {key} is {value!r}; {_ADVICE}. The known ones are {', '.join(choices)}")
+        raise BraidError(
+            f"{metadata.source}: {key} {value!r} is not supported; {_ADVICE}. The known ones are {', '.join(choices)}"
+        )
     return value
 
 

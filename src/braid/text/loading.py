@@ -77,8 +77,19 @@ def _warn_about_unread_vocabulary(folder: Path) -> None:
 
 def _read_settings(folder: Path) -> Config:
     settings = read_config(folder / "tokenizer_config.json", optional=True)
-    special_tokens = read_config(folder / "special_tokens_map.json", optional=True)
-    return settings.with_defaults(**special_tokens.values)
+    special_tokens = _read_optional(folder / "special_tokens_map.json")
+    if "added_tokens_decoder" in settings:  # transformers reads the map only without this, and then believes it
+        return settings.with_defaults(**special_tokens.values)
+    return Config({**settings.values, **special_tokens.values}, settings.source)
+
+
+def _read_optional(path: Path) -> Config:
+    """Reads a file that a tokenizer can do without. A damaged one says nothing."""
+    try:
+        return read_config(path, optional=True)
+    except BraidError as error:
+        logger.warning("going on without a file: %s", error)
+        return Config({}, str(path))
 
 
 def _named_tokens(settings: Config) -> dict[str, str]:
@@ -96,12 +107,15 @@ def _folder_templates(folder: Path, settings: Config) -> dict[str, str]:
     if os.path.lexists(folder / "chat_template.jinja"):
         return {"default": read_text(folder / "chat_template.jinja")}
     if "chat_template" not in settings:
-        settings = read_config(folder / "chat_template.json", optional=True)
+        settings = _read_optional(folder / "chat_template.json")
     if "chat_template" not in settings:
         return {}
     if isinstance(settings.values["chat_template"], list):
         entries = (Config(entry, settings.source) for entry in settings.items("chat_template", dict))
         return {entry.text("name"): entry.text("template") for entry in entries}
+    if isinstance(settings.values["chat_template"], Mapping):
+        by_name = settings.section("chat_template")
+        return {name: by_name.text(name) for name in by_name.values}
     return {"default": settings.text("chat_template")}
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from braid.checkpoint.config import Config, read_config
 from braid.checkpoint.files import UNFINISHED
 from braid.checkpoint.formats import BF16, F16, F32, Format
-from braid.checkpoint.safetensors.index import INDEX, EssentialAmong, WeightFiles, choose_files, declared_files
+from braid.checkpoint.safetensors.index import EssentialAmong, WeightFiles, choose_files, declared_files
 from braid.checkpoint.safetensors.quantized import FindScaleRows, gather_layers
 from braid.checkpoint.safetensors.schemes import SUPPORTED
 from braid.checkpoint.safetensors.table import Entry, TensorTable, TensorType
@@ -21,8 +21,6 @@ from braid.checkpoint.weight import TensorFile
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")
-
-__all__ = ["INDEX", "LENGTH_BYTES", "QUANTIZATION_FILES", "assume_weights", "read_folder"]
 
 # Older tools keep their config in a file of its own, and may leave the method to be told from the file's name.
 _METHOD_BY_FILE = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
