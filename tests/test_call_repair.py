@@ -26,8 +26,12 @@ def tools_with(parameters, **more):
     [
         ('{"code": "one\n\ttwo"}', {"code": "one\n\ttwo"}),
         (r'{"code": "\d+ C:\Users it\'s \u00e9 \ud83d\ude00"}', {"code": "\\d+ C:\\Users it's é 😀"}),
+        (r'{"code": "C:\new files\Users\bob.txt"}', {"code": "C:\\new files\\Users\\bob.txt"}),
+        (r"{'code': 'tests\unit\test.py'}", {"code": "tests\\unit\\test.py"}),
+        (r'{"code": "one\ntwo", "note": "import re\nfind(\d)"}', {"code": "one\ntwo", "note": "import re\nfind(\\d)"}),
         ('{"code": "print("a", "b")", "count": 1}', {"code": 'print("a", "b")', "count": 1}),
-        ('{"code": "{"k": "v"}"}', {"code": '{"k": "v"}'}),
+        ('{"code": "{"k": "v", "l": "w"}"}', {"code": '{"k": "v", "l": "w"}'}),
+        ('{"code": "input("Name: ")", "note": ""}', {"code": 'input("Name: ")', "note": ""}),
         ("{'code': 'a \"b', 'flag': True, 'note': None}", {"code": 'a "b', "flag": True, "note": None}),
         ('{code: "a", "shape": [1, (2, 3),],}', {"code": "a", "shape": [1, [2, 3]]}),
         ('{"code": "a" "count": 1\n"flag": false}', {"code": "a", "count": 1, "flag": False}),
@@ -55,6 +59,14 @@ def test_plain_slips_in_json_are_repaired(written, meant):
         '{"shape": [1}',
         r'{"code": "\ud800"}',
         '{"count": 1}, "code": "outside"',
+        '{"shape": {"x": 1}}}, "count": 2}',
+        r'{"code": "\b(\d+)\b"}',
+        r'{"code": "\alpha + \frac{1}{2}"}',
+        '{"code": """a\nb"""}',
+        '{"code": "a" + "b"}',
+        '{"code": "a"; "note": "b"}',
+        '{"code": "a" note: "b"}',
+        "{'code': 'it's', 'note': 'Bob's'}",
         '"words"',
         "[1]",
     ],
@@ -119,6 +131,26 @@ def test_forgotten_xml_tags(dialect, tag, count):
     text = xml(dialect.padding, code="a", count=2) + "\n" + xml(dialect.padding, code="b")
     text = text.replace(f"{tag}\n", "", count) if dialect.padding else text.replace(tag, "", count)
     assert parse(text, dialect) == ("", "", [("f", {"code": "a", "count": 2}), ("f", {"code": "b"})])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["</parameter>\nDone.", "</function>\nDone.", "</code>\n</function>", "</parameter\n<parameter=count>\n1"],
+)
+def test_an_xml_value_does_not_swallow_a_misplaced_ending(ending):
+    text = "<tool_call>\n<function=f>\n<parameter=code>\na\n" + ending
+    assert parse(text, XML) == ("", text, [])
+
+
+@pytest.mark.parametrize("tools", [TOOLS, tools_with({})])
+def test_an_indented_parameter_ends_an_unclosed_value(tools):
+    text = "<tool_call>\n<function=f>\n  <parameter=code>\n<code>a</code>\n  <parameter=count>\n2\n</function>"
+    assert parse(text, XML, tools=tools) == ("", "", [("f", {"code": "<code>a</code>", "count": 2})])
+
+
+def test_xml_names_in_quotes():
+    text = '<tool_call>\n<function="f">\n<parameter="code">\n1\n<parameter="count">\n2\n</parameter>\n</function>'
+    assert parse(text, XML) == ("", "", [("f", {"code": "1", "count": 2})])
 
 
 def test_xml_values_may_spell_tags():

@@ -20,6 +20,7 @@ from braid.text.xml_values import Parameters
 
 _MAX_HELD_CHARACTERS = 100  # of a call's arguments
 _INDENTED_LINE = escape("\n ")  # shows early that a value is code, and likely to be long
+_AROUND_NAME = " \t\r\"'"  # in an XML tag
 
 _OBJECT = regex.compile(r"\s*\{")
 
@@ -126,13 +127,14 @@ class _JsonCalls(CallParser):
     _NEXT_OBJECT = regex.compile(r"\s*+[,;]?\s*+(\{)")
     _LIST_END = regex.compile(r"\s*+,?\s*+\]")
     _UNCLOSED_END = regex.compile(rf"\s*[\]{END}]")  # what follows a call that lacks its last brace
+    _STRAY_MEMBER = regex.compile(r"""[\s}]*+,\s*+["']""")  # what follows a call that a brace too many has ended early
     _CLOSING = regex.compile(rf"[\s}}]*{CALL_END}")
 
     def __init__(self, marker: str, tools: Tools, dialect: Dialect) -> None:
         super().__init__(marker, tools)
         self._is_announced = marker.strip() not in ("", PYTHON_TAG)  # the marker says that a call follows
         self._strict_names = strict_names(tools)
-        self._strict_head = regex.compile(dialect.json_head(self._strict_names))
+        self._dialect = dialect
 
     def _calls(self) -> Steps:
         source = self._source
@@ -162,6 +164,8 @@ class _JsonCalls(CallParser):
                 members[key] = yield from self._json.whole_value()
             if name and (yield from source.peek(self._UNCLOSED_END)):
                 break
+        if (yield from source.peek(self._STRAY_MEMBER)):
+            raise SlipError
         if name is None:
             name = self._checked_name(members, start, is_marked)
             arguments = self._late_arguments(members)
@@ -179,7 +183,8 @@ class _JsonCalls(CallParser):
         if not self._is_announced and name not in self._schemas:
             raise SlipError
         # Without a marker before it, only this head has made the constraint hold the call to its schema.
-        if not is_marked and name in self._strict_names and not self._strict_head.match(self._source.text, start):
+        needs_head = not is_marked and name in self._strict_names
+        if needs_head and not regex.match(self._dialect.json_head({name}), self._source.text, pos=start):
             raise SlipError
         return name
 
@@ -224,7 +229,7 @@ class _XmlCall(CallParser):
         if not self._is_bare:
             yield from source.expect(self._FUNCTION)
         spelling = (yield from source.expect(self._NAME))[1]
-        name = spelling.strip()
+        name = spelling.strip(_AROUND_NAME)
         if not name or (self._is_bare and spelling not in self._schemas):
             raise SlipError
         self._begin_call(name)
@@ -247,39 +252,52 @@ class _XmlCall(CallParser):
     def _parameters(self, parameters: Parameters) -> Steps:
         """Writes the parameters as members. A value that can only be text streams, and any other waits until whole."""
         source = self._source
-        unseen = set(parameters.names)
+        unseen = set(parameters.names) or None
         separator = ""
         while (yield from source.take(self._PARAMETER)):
-            key = (yield from source.expect(self._NAME))[1].strip()
-            unseen.discard(key)
+            key = (yield from source.expect(self._NAME))[1].strip(_AROUND_NAME)
+            if unseen is not None:
+                unseen.discard(key)
             head = f'{separator}"{escape(key)}": '
             if parameters.is_text(key):
                 self._write(f'{head}"')
-                yield from self._value(lambda text: self._write(escape(text)), unseen)
+                yield from self._value(key, lambda text: self._write(escape(text)), unseen)
                 self._write('"')
             else:
                 pieces: list[str] = []
-                yield from self._value(pieces.append, unseen)
+                yield from self._value(key, pieces.append, unseen)
                 value = parameters.as_json(key, "".join(pieces))
                 if value is None:
                     continue
                 self._write(head + value)
             separator = ", "
 
-    def _value(self, write: json_repair.Write, unseen: Set[str]) -> Steps:
-        """Takes a value and its closing tag, and writes the value's text. `unseen` are the keys that may follow."""
+    def _value(self, key: str, write: json_repair.Write, unseen: Set[str] | None) -> Steps:
+        """Takes a value and its closing tag, and writes the value's text.
+
+        `unseen` are the keys that may follow, or None if the tool declares none, so that any may.
+        """
         source = self._source
         ending = _value_ending(self._padding)
         yield from source.take(regex.compile(self._padding))
+        start = source.position
         while True:
             if run := (yield from source.take_run(self._PLAIN_RUN)):
                 write(run)
                 continue
             match = yield from source.peek(ending)
-            if match and (match["key"] is None or match["key"] in unseen):
+            if match and (match["key"] is None or unseen is None or match["key"].strip(_AROUND_NAME) in unseen):
+                if not match["closed"] and _has_missed_ending(key, source.text[start : source.position]):
+                    raise SlipError
                 source.position = match.start("next")
                 return
             write(source.take_character())
+
+
+def _has_missed_ending(key: str, value: str) -> bool:
+    """Returns whether an XML value without its closing tag has another tag in it, which may have been meant as that."""
+    has_tag_of_key = f"</{key}>" in value and f"<{key}" not in value
+    return has_tag_of_key or any(tag in value for tag in ("</parameter", "</function>", CALL_END))
 
 
 @cache
@@ -289,8 +307,9 @@ def _value_ending(padding: str) -> Pattern:
     A closing tag counts only before another tag of the call, so that a value can spell one. Where the model forgot it,
     the value ends with the call or at the next parameter. `grammar.py` keeps all of these out of a constrained value.
     """
-    line_start = padding or r"\n?"
-    closed = rf"(?:{padding})?</parameter>(?P<next>\s*(?:<parameter=|</function>|</?tool_call>|{FUNCTION}|{END}))"
+    line_start = rf"{padding}[ \t]*+" if padding else r"\n?"
+    next_tag = rf"<parameter=|</function>|</?tool_call>|{FUNCTION}|{END}"
+    closed = rf"(?:{padding})?(?P<closed></parameter>)(?P<next>\s*(?:{next_tag}))"
     call_end = rf"</function>\s*(?:</?tool_call>|{FUNCTION}|{END})|{CALL_END}\s*(?:<tool_call>|{END})|{END}"
     next_parameter = r"<parameter=(?P<key>[^<>\n]++)>"
     return regex.compile(rf"{closed}|\n?(?P<next>{call_end})|{line_start}(?P<next>{next_parameter})")

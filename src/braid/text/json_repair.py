@@ -1,6 +1,6 @@
 """Reads JSON as models write it, and writes it out as valid JSON while it arrives.
 
-These slips are repaired: control characters, unknown escapes and pairs of unescaped quotes in a string; Python's
+These slips are repaired: control characters, stray backslashes and pairs of unescaped quotes in a string; Python's
 quotes, words and tuples; keys without quotes; a comma too many, or too few between members; and brackets that are still
 open at a call's closing tag. Any other raises `SlipError`.
 """
@@ -37,7 +37,17 @@ _ESCAPE = regex.compile(
 )
 _LONE_SURROGATE = regex.compile(r"\\u\p{AHex}{4}")  # where `_ESCAPE` does not match
 _PYTHON_ESCAPE = regex.compile(r"\\x(\p{AHex}{2})")
+_REST_OF_TRIPLE_QUOTE = {quote: regex.compile(quote * 2) for quote in "\"'"}
 _ESCAPED_APOSTROPHE = regex.compile(r"\\'")
+_RARE_ESCAPES = ("\\b", "\\f")  # beside a stray backslash, they may as well be a word boundary or begin a TeX command
+# The rest of a string that is names with single backslashes between them. Only after a drive may they have spaces.
+_PATH = regex.compile(
+    r"""(?:([A-Za-z]:(?:\\[-\w.~$%() ]{1,255}+){1,64}+)|([-\w.~%]{0,255}+(?:\\[-\w.~*]{1,255}+){1,64}+))["']"""
+)
+_STRAY_BACKSLASH = regex.compile(r"\\(?![bfnrt]|u\p{AHex}{4}|x\p{AHex}{2})")
+# After an unescaped quote, these show that the string may have ended there: a sum of strings, or another member.
+_AFTER_OPENING_QUOTE = regex.compile(r"""\s++\+|\s*+[+:;]\s*+["']|[\s;]++\w++\s*+:\s*+["']""")
+_AFTER_CLOSING_QUOTE = regex.compile(r"""\s*+,\s*+["']\w++["']\s*+:""")
 _AFTER_STRING = regex.compile(rf"""\s*(?:[,}}\])]|{CALL_END}|{END})|\s+["']|"\w+"\s*:""")
 
 
@@ -131,14 +141,27 @@ class JsonReader:
     def _string(self, quote: str, write: Write) -> Steps:
         """Reads a string from after its opening quote. A quote ends it only before what may follow a value."""
         source = self._source
+        start = source.position
+        if (yield from source.peek(_REST_OF_TRIPLE_QUOTE[quote])):
+            raise SlipError  # the quotes may be Python's, or part of the text
         write('"')
+        yield from self._path(write)
         is_in_quotation = False  # between two unescaped quotes
+        has_stray_backslash = False
+        has_rare_escape = False
         while True:
             if run := (yield from source.take_run(_PLAIN_RUN)):
                 write(escape(run))
                 continue
             if source.text[source.position] == "\\":
-                write((yield from self._escape(quote)))
+                spelling = yield from self._escape(quote)
+                if spelling is None:
+                    has_stray_backslash = True
+                    spelling = escape(source.take_character())
+                has_rare_escape = has_rare_escape or spelling in _RARE_ESCAPES
+                if has_stray_backslash and has_rare_escape:
+                    raise SlipError
+                write(spelling)
                 continue
             if is_in_quotation and (yield from source.peek(_CALL_END)):
                 raise SlipError
@@ -147,11 +170,28 @@ class JsonReader:
                 if not is_in_quotation and (yield from source.peek(_AFTER_STRING)):
                     break
                 is_in_quotation = not is_in_quotation
+                yield from self._check_inner_quote(start, is_opening=is_in_quotation)
             write(escape(character))
         write('"')
 
-    def _escape(self, quote: str) -> Generator[None, None, str]:
-        """Reads from a backslash, and returns valid JSON for it. One that begins no escape stands for itself."""
+    def _check_inner_quote(self, start: int, is_opening: bool) -> Steps:
+        """Makes sure that the unescaped quote just read is plainly text of the string that began at `start`."""
+        source = self._source
+        if is_opening:
+            if (yield from source.peek(_AFTER_OPENING_QUOTE)):
+                raise SlipError
+        elif (yield from source.peek(_AFTER_CLOSING_QUOTE)) and source.text.find("{", start, source.position) < 0:
+            raise SlipError  # the string spells no object to which that member could belong
+
+    def _path(self, write: Write) -> Steps:
+        """Reads a string's text if it is a Windows path with a stray backslash. Then none of them begins an escape."""
+        match = yield from self._source.peek(_PATH)
+        if match and _STRAY_BACKSLASH.search(path := match[1] or match[2]):
+            self._source.position += len(path)
+            write(escape(path))
+
+    def _escape(self, quote: str) -> Generator[None, None, str | None]:
+        """Reads an escape, and returns valid JSON for it. A stray backslash, which begins none, is left unread."""
         source = self._source
         if match := (yield from source.take(_ESCAPE)):
             return match[0]
@@ -161,4 +201,4 @@ class JsonReader:
             return "'"
         if quote == "'" and (match := (yield from source.take(_PYTHON_ESCAPE))):
             return f"\\u00{match[1]}"
-        return escape(source.take_character())
+        return None

@@ -19,7 +19,7 @@ from braid.text.dialect import (
 )
 
 # These patterns recognise calls inside the reasoning. Their repeats are possessive, so they never backtrack.
-_UNCLOSED_CALL = r"<tool_call>\s*(?:\{|<function=)(?:(?!</think>|</tool_call>).)*+"
+_UNCLOSED_CALL = r"<tool_call>\s*(?:\{|<function=)(?:[^<]++|(?!</think>|</tool_call>)<)*+"
 _CLOSED_CALLS = rf"(?:\s*{_UNCLOSED_CALL}{CALL_END})*+"
 _WHOLE_CALLS = re.compile(rf"{_CLOSED_CALLS}\s*", re.DOTALL)
 _ENDED_CALLS = re.compile(rf"{_CLOSED_CALLS}(?:\s*{_UNCLOSED_CALL}(?={THINK_END}))?", re.DOTALL)
@@ -82,8 +82,9 @@ class ReplyParser:
     def feed(self, text: str) -> list[Part]:
         """Adds text, and returns the parts that it settles."""
         self._text += text
-        if self._is_in_call_in_reasoning and ">" not in text:  # only a tag can end that call, so it is not read again
-            return []
+        recent = self._text[-len(text) - len(CALL_END) :]
+        if self._is_in_call_in_reasoning and CALL_END not in recent and THINK_END not in recent:
+            return []  # only these tags can end that call, so it is not read again
         return [part for part in self._parse(is_final=False) if part.text]
 
     def finish(self, is_complete: bool, *, by_stop_string: bool = False) -> list[Part]:
