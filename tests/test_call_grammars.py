@@ -280,6 +280,24 @@ def test_limits_on_a_grammars_size():
         constraint(ToolRule([tool("f", multiplying)], Dialect("xml"), is_required=True))
 
 
+def test_thousands_of_choices():
+    held = constraint(choice=[f"label {number}" for number in range(5000)])
+    assert [admits(held, text) for text in ("label 49", "label 4999", "label 5000")] == [True, True, False]
+
+
+def test_hundreds_of_optional_properties():
+    properties = {f"key{number}": {"type": "boolean"} for number in range(600)}
+    held = constraint(json=object_of(**properties) | {"required": []})
+    assert admits(held, '{"key7": true}')
+    assert not admits(held, '{"key600": true}')
+
+
+def test_a_call_is_held_behind_a_drafted_end_of_turn():
+    held = constraint(ToolRule([tool("set", object_of(), strict=True)], Dialect(), is_single=True))
+    opening = tokens_of('<tool_call>{"name": "')
+    assert allowed(held, [EOS, *opening]) == allowed(held, opening) == tokens_of("s")
+
+
 def test_a_long_forced_text_is_not_spelt_out():
     assert allowed(constraint(regex="a{100000000}", num_choices=128)) == tokens_of("a")
 

@@ -5,9 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, decoders, pre_tokenizers
 
-from braid import BraidError
+from braid import BraidError, StructuredOutputsParams
 from braid.checkpoint import Config
+from braid.text.codec import Codec
+from braid.text.constraint import constraint_for
 from braid.text.gguf_vocabulary import build_tokenizer
+from braid.text.matcher import Vocabulary
 
 # "abc" is a token that the merges cannot reach, because they join "b" and "c" first.
 TOKENS = ["<s>", "ab", "bc", "abc", *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -153,3 +156,19 @@ def test_an_end_of_turn_that_the_file_calls_a_word_is_a_control_token():
     tokenizer = tokenizer_for("qwen2", tokens=tokens, token_type=[NORMAL] * len(tokens))
     assert tokenizer.encode("<|im_end|></s>").tokens == ["<|im_end|>", "<", "/", "s", ">"]
     assert tokenizer.decode([len(TOKENS)], skip_special_tokens=True) == ""
+
+
+def test_a_grammar_over_sentencepiece_adds_no_space():
+    words = ["</s>", "▁", "n", "o", "▁n", "no", "▁no"]
+    settings = {"tokens": words, "token_type": [CONTROL] + [NORMAL] * 6, "scores": [0.0] * 7}
+    codec = Codec(tokenizer_for(None, model="llama", add_space_prefix=True, **settings))
+    outputs = StructuredOutputsParams(choice=["no no"])
+    held = constraint_for(Vocabulary(codec, len(words), {0}), outputs, None, start="answer", num_choices=1)
+
+    def allowed_after(*drafts):
+        mask = int.from_bytes(held.allowed([words.index(word) for word in drafts])[0], "little")
+        return {word for token, word in enumerate(words) if mask >> token & 1}
+
+    assert allowed_after() == {"n", "no"}
+    assert allowed_after("no") == {"▁", "▁n", "▁no"}
+    assert allowed_after("no", "▁no") == {"</s>"}

@@ -124,7 +124,7 @@ class Grammar:
 
     def _structured_output(self, outputs: StructuredOutputsParams) -> str:
         if outputs.choice is not None:
-            return self._add_rule(" | ".join(map(_literal, outputs.choice)))
+            return self._add_rule(" | ".join(map(_literal, outputs.choice)), kind="TEXT")  # cheaper than a rule
         if outputs.regex is None and outputs.grammar is None:
             with _reading_schema("the schema"):
                 schema = enforceable({"type": "object"} if outputs.json_object else outputs.json)
@@ -246,7 +246,7 @@ class Grammar:
         """Returns the terminal for a bare string that fits a schema, and in which the parser sees no end."""
         import llguidance
 
-        endings = rf"</(?:parameter|function)>\s*<[/tfp]|{CALL_END}\s*{CALL}|{padding}<parameter="
+        endings = rf"</(?:parameter|function)>\s*<[/tfp]|{CALL_END}\s*{CALL}|{padding}[ \t]*<parameter="
         expressions = [*text_expressions(schema), f"(?s:.*)(?:{endings})"]
         *wanted, unwanted = (f"/{llguidance.regex_to_lark(expression, 'dw')}/" for expression in expressions)
         return self._add_rule(" & ".join([*wanted, f"~({unwanted} {_ANY_BYTES})"]), kind="TEXT")

@@ -17,6 +17,10 @@ MAX_LEXER_STATES = 2**20  # of a request. Its choices share them, and one takes 
 _MIN_STATES_OF_CHOICE = 2**13
 _MAX_STATES_OF_CHOICE = 2**18
 
+# What one mask may take, in llguidance's own units. With its defaults, large enums and objects fail.
+_MAX_LEXER_FUEL = 1_000_000
+_MAX_ITEMS_IN_ROW = 2**12  # four for each optional property that may come next
+
 # The processor time that a request's grammar may take. A mask earns some, and what is unspent is kept up to a limit.
 MAX_SAVED_SECONDS = 0.5
 _SECONDS_PER_STEP = 0.02  # which a request's choices earn together
@@ -98,7 +102,12 @@ class Budget:
         if len(source) * self._num_choices > MAX_COPIED_CHARACTERS:
             raise BraidError(f"n times the characters of the schema or grammar exceeds {MAX_COPIED_CHARACTERS:,}")
         num_states = min(max(MAX_LEXER_STATES // self._num_choices, _MIN_STATES_OF_CHOICE), _MAX_STATES_OF_CHOICE)
-        limits = LLParserLimits(max_lexer_states=num_states, verbose_errors=False)
+        limits = LLParserLimits(
+            max_lexer_states=num_states,
+            step_lexer_fuel=_MAX_LEXER_FUEL,
+            max_items_in_row=_MAX_ITEMS_IN_ROW,
+            verbose_errors=False,
+        )
         matcher = LLMatcher(self._vocabulary.compiled, source, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some faults show only in the first mask
