@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 import shutil
 import typing
 from contextlib import closing
@@ -148,6 +149,8 @@ def test_unknown_fields_are_logged_once():
         ({"repeat_penalty": 1.5, "repeat_last_n": -1}, {"repetition_penalty": 1.5}),
         ({"repeat_penalty": 1.5, "repeat_last_n": 0}, {"repetition_penalty": 1.0}),
         ({"repeat_penalty": 1.0, "repeat_last_n": 64}, {"repetition_penalty": 1.0}),
+        ({"repetition_penalty": 1.5, "repeat_penalty": 1.5, "repeat_last_n": 0}, {"repetition_penalty": 1.5}),
+        ({"max_tokens": -1}, {"max_tokens": None}),
         ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
         ({"thinking_token_budget": 7}, {"thinking_token_budget": 7}),
         ({"reasoning_budget_tokens": 0}, {"thinking_token_budget": 0}),
@@ -172,6 +175,9 @@ def test_other_engines_names(given, expected):
     "fields",
     [
         {"best_of": 2},
+        {"samplers": ["temperature", "top_k", "top_p", "min_p"]},
+        {"samplers": ["top_k", "temperature"]},
+        {"adaptive_target": 0.5},
         {"repeat_penalty": 1.1, "repeat_last_n": 64},
         {"guided_regex": "a", "grammar": 'root ::= "b"'},
         {"tools": [function("a")], "functions": [{"name": "b"}]},
@@ -199,6 +205,18 @@ def test_what_cannot_be_done_is_refused_by_name(server, fields):
 )
 def test_other_engines_constraints(server, fields):
     assert message_of(server, "false", reasoning_effort="none", **fields)["content"] == "true"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]},
+        {"samplers": "edkypmxt"},
+        {"adaptive_target": -0.01, "top_n_sigma": -0.5},
+    ],
+)
+def test_samplers_that_clients_send_by_default(server, fields):
+    assert message_of(server, seed=1, max_tokens=9, **fields) == message_of(server, seed=1, max_tokens=9)
 
 
 def test_a_seed_of_minus_one_is_none(server):
@@ -288,6 +306,29 @@ def test_a_strict_tool_is_enforced_without_being_forced(server):
     assert isinstance(json.loads(call["function"]["arguments"])["on"], bool)
 
 
+def test_free_text_with_a_strict_tool_heeds_ignore_eos(server):
+    fields = {"tools": [function("lamp", strict=True)], "max_tokens": 9}
+    assert ask(server, "Hi", **fields)["usage"]["completion_tokens"] == len("Hi") + 1
+    assert ask(server, "Hi", ignore_eos=True, **fields)["usage"]["completion_tokens"] == 9
+
+
+def test_drafts_do_not_change_a_strict_call(headed, tmp_path):
+    folder = shutil.copytree(headed("mimo")[0], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(JSON_TEMPLATE)
+    text = "So. " + call_text("lamp", {"on": "maybe"})
+    fields = {"messages": [{"role": "user", "content": text}], "tools": [function("lamp", strict=True)]}
+    replies = []
+    for method, count in (("mtp", 0), ("mtp", 3), ("ngram", 3)):
+        speculation = json.dumps({"method": method, "num_speculative_tokens": count})
+        with serving(folder, "--max-model-len=1024", "--speculative-config", speculation) as running:
+            [choice] = ask(running, text, return_token_ids=True, **fields)["choices"]
+            metrics = running.call("/metrics")[2]
+        assert bool(re.search(r"spec_decode_num_draft_tokens\S* [1-9]", metrics)) == bool(count)
+        assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["on"] in (True, False)
+        replies.append(choice["token_ids"])
+    assert replies == [replies[0]] * 3
+
+
 def test_a_model_with_its_results_is_told_the_format(server):
     schema = {"type": "json_schema", "json_schema": {"name": "switch", "schema": SWITCH}}
     fields = {"tools": [function("look")], "response_format": schema, "max_tokens": 1}
@@ -364,6 +405,15 @@ def test_the_size_of_a_reply_is_limited(server):
     assert "limit of 1,048,576 logprobs" in reply["error"]["message"]
     choices = server.call("/v1/completions", fields | {"n": 8})[2]["choices"]  # it is sent in several pieces
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [400] * 8
+
+
+@pytest.mark.parametrize("field", ["echo", "return_token_ids"])
+def test_repeated_prompts_are_limited(folder, field):
+    options = {"max_model_len": 4200, "hf_overrides": {"max_position_embeddings": 4200}}
+    body = CompletionBody(prompt=[[1] * 4097] * 8, n=128, **{field: True})
+    service = Service(Frontend(folder, options, BackgroundDriver), ["tiny"])
+    with closing(service), pytest.raises(BraidError, match="limit of 4,194,304 prompt tokens"):
+        asyncio.run(complete(body, service))
 
 
 def test_new_tokens_logprobs_are_limited_unless_streamed(folder, monkeypatch):

@@ -24,6 +24,8 @@ _NOISE_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 / the golden ratio, which spreads c
 class Constraint(Protocol):
     """Says which tokens may come next."""
 
+    is_open_ended: bool  # whether a reply may go on after any token that is allowed, even one that ends the turn
+
     def allowed(self, drafts: list[int]) -> tuple[bytes, bool]:
         """Returns `Draw.allowed` for the token after these drafts, and whether nothing is left but to end."""
 
@@ -118,7 +120,7 @@ class Sequence:
 
         self._scores_prompt = params.prompt_logprobs is not None and index == 0  # for all of the request's choices
         self._eos_tokens = eos_tokens
-        if params.ignore_eos and constraint is None:  # a constrained reply must be able to end
+        if params.ignore_eos and (constraint is None or constraint.is_open_ended):  # a grammar's end ends the reply
             self._eos_tokens = frozenset()
         self._prompt = prompt
         self._embedded_key_ids: list[int] = []  # like `token_ids`, shared until it grows

@@ -1,6 +1,6 @@
 """What becomes of each field of a body: it is honoured, harmless, refused by name, or unknown."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import AliasChoices, ModelWrapValidatorHandler, model_validator
@@ -16,6 +16,10 @@ class Refusal(NamedTuple):
 
     reason: str
     neutral: tuple[object, ...] = ()  # besides null
+    is_neutral: Callable[[object], bool] | None = None  # where there are too many to list
+
+    def lets_through(self, value: object) -> bool:
+        return value is None or value in self.neutral or (self.is_neutral is not None and self.is_neutral(value))
 
 
 class Screened(Body):
@@ -49,8 +53,7 @@ class Screened(Body):
         if not isinstance(given, dict):
             return validate(given)
         for name, refusal in cls.refused.items():
-            value = given.get(name)
-            if value is not None and value not in refusal.neutral:
+            if not refusal.lets_through(given.get(name)):
                 raise ApiError(400, f"{cls.place}{name} is not supported: {refusal.reason}", cls.place + name)
         body = validate(given)
         if not given.keys() <= cls.known:

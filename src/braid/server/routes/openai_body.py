@@ -141,7 +141,8 @@ class ExtraBody(SamplingBody, Screened):
     def _penalty_fields(self, fields: Json) -> Json:
         """Returns what llama.cpp's window for the penalties changes. It may be empty or hold everything."""
         if self.repeat_last_n == 0:
-            return _NO_PENALTIES
+            # A client that also uses the other engines' name for the penalty means, as they do, no window.
+            return _NO_PENALTIES if self.repetition_penalty is None else {}
         has_penalty = any(fields.get(name, neutral) != neutral for name, neutral in _NO_PENALTIES.items())
         if has_penalty and self.repeat_last_n != UNLIMITED:
             raise ApiError(400, "repeat_last_n is not supported: penalties have no window; give -1", "repeat_last_n")
@@ -206,6 +207,8 @@ class OpenAIBody(ExtraBody):
         fields["logprobs"] = self.num_top_logprobs()
         if self.max_completion_tokens is not None:
             fields["max_tokens"] = self.max_completion_tokens
+        if fields.get("max_tokens") == UNLIMITED:
+            fields["max_tokens"] = None
         if self.n_predict == UNLIMITED:
             fields.setdefault("max_tokens", None)
         elif self.n_predict is not None:

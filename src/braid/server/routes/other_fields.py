@@ -14,6 +14,24 @@ _ONLY_TEXT = "the model writes only text"
 
 _EMPTY: tuple[object, ...] = ("", [], {})
 
+# Those of llama.cpp's samplers that Braid has, in its default order: by name, and by the letters of its short form.
+_SAMPLER_NAMES = ["top_k", "top_p", "min_p", "temperature"]
+_SAMPLER_LETTERS = ["k", "p", "m", "t"]
+_MAX_SAMPLERS = 64
+
+
+def _is_default_order(samplers: object) -> bool:
+    """Returns whether a list of samplers asks for no more than its absence. Each of the others has its own field."""
+    if not isinstance(samplers, str | list):
+        return False
+    order = _SAMPLER_LETTERS if isinstance(samplers, str) else _SAMPLER_NAMES
+    return len(samplers) <= _MAX_SAMPLERS and [each for each in samplers if each in order] == order
+
+
+def _is_negative(value: object) -> bool:
+    return isinstance(value, int | float) and value < 0
+
+
 HARMLESS = frozenset(
     {
         # Labels, and hints for routing and billing.
@@ -57,14 +75,14 @@ REFUSED = {
     # llama.cpp
     "typical_p": Refusal(_NO_SUCH_SAMPLER, (1,)),
     "tfs_z": Refusal(_NO_SUCH_SAMPLER, (1,)),
-    "top_n_sigma": Refusal(_NO_SUCH_SAMPLER, (-1, 0)),
+    "top_n_sigma": Refusal(_NO_SUCH_SAMPLER, (0,), _is_negative),
     "mirostat": Refusal(_NO_SUCH_SAMPLER, (0,)),
     "dynatemp_range": Refusal(_NO_SUCH_SAMPLER, (0,)),
     "xtc_probability": Refusal(_NO_SUCH_SAMPLER, (0,)),
     "dry_multiplier": Refusal(_NO_SUCH_SAMPLER, (0,)),
-    "adaptive_target": Refusal(_NO_SUCH_SAMPLER, (-1,)),
+    "adaptive_target": Refusal(_NO_SUCH_SAMPLER, is_neutral=_is_negative),
     "min_keep": Refusal("top_p and min_p may leave a single token", (0, 1)),
-    "samplers": Refusal("the samplers have a fixed order", _EMPTY),
+    "samplers": Refusal("the samplers have a fixed order", _EMPTY, _is_default_order),
     "n_probs": Refusal("use logprobs", (0,)),
     "post_sampling_probs": Refusal("logprobs are those of the model, before any sampler", (False,)),
     "n_indent": Refusal("indentation does not end a reply; use stop", (0,)),
@@ -103,7 +121,7 @@ REFUSED_IN_CHAT = {
     "moderation": Refusal("there is no model that moderates"),
     "web_search_options": Refusal("the server does not search; offer the model a tool that does"),
     # llama.cpp
-    "reasoning_format": Refusal(_ALWAYS_PARSED, ("auto", "deepseek")),
+    "reasoning_format": Refusal(_ALWAYS_PARSED, ("auto", "deepseek", "parsed")),
     "parse_tool_calls": Refusal(_ALWAYS_PARSED, (True,)),
     "generation_prompt": Refusal("use continue_final_message", _EMPTY),
     # SGLang
