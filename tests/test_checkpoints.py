@@ -84,6 +84,7 @@ def test_without_a_tokenizer(folder, copy):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported; the choices are llama"),
         ({"num_hidden_layers": 3}, r"model\.layers\.2\.self_attn\.q_proj\.weight is missing"),
+        ({"num_hidden_layers": 1}, r"unexpected tensor model\.layers\.1\."),
         ({"intermediate_size": 64}, r"gate_proj.weight has the shape \[96, 64\], but the config implies \[64, 64\]"),
         ({"hidden_size": "wide"}, "hidden_size must be an integer"),
         ({"vocab_size": None}, "has no vocab_size"),

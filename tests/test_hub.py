@@ -129,6 +129,18 @@ def test_offline_each_quantization_is_found_under_its_own_commit(hub, folder, tm
     assert chat("org/model:BF16").stdout == chat("org/model:F16").stdout == expected
 
 
+def test_the_weights_that_a_config_names_are_downloaded(hub, folder):
+    files, downloaded, chat = hub
+    files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    files["tuned.safetensors"] = files.pop("model.safetensors")
+    config = json.loads(files["config.json"]) | {"transformers_weights": "tuned.safetensors"}
+    files["config.json"] = json.dumps(config).encode()
+    needed = set(files)
+    files["other.safetensors"] = b"x"
+    assert chat("org/model").stdout.strip()
+    assert downloaded == needed
+
+
 def test_inspect_reads_a_large_index_whole(hub, folder):
     files, _, chat = hub
     files |= {"config.json": (folder / "config.json").read_bytes()}

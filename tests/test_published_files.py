@@ -244,7 +244,7 @@ def test_a_tied_model_saved_bare_or_as_its_head(saved, tmp_path):
     assert_matches(renamed(head, lambda name: name.replace("model.embed_tokens", "lm_head")), model)
 
 
-def test_extra_tensors_are_left_out_unless_they_alter_a_weight(saved, copy, caplog):
+def test_extra_tensors_are_left_out_unless_they_are_in_the_layers(saved, copy, caplog):
     def add(*names):
         return edit(copy, lambda tensors, _: tensors.update(dict.fromkeys(names, torch.ones(2))))
 
@@ -252,9 +252,6 @@ def test_extra_tensors_are_left_out_unless_they_alter_a_weight(saved, copy, capl
     assert_matches(copy, saved("llama")[0])
     assert "(v_head.*)" in caplog.text
     assert "the vision encoder (model.vision_tower.*)" in caplog.text
-    add("model.layers.0.mlp.up_proj._extra_state", "model.layers.1.mlp.importance")
-    assert_matches(copy, saved("llama")[0])
-    assert "(model.layers.0.mlp.up_proj._extra_state and 1 more)" in caplog.text
     with pytest.raises(BraidError, match=r"unexpected tensor .*lora_A"):
         LLM(add("model.layers.0.self_attn.q_proj.lora_A.weight"))
 
@@ -264,16 +261,6 @@ def test_an_undeclared_bias_or_an_adapter_is_refused(copy, name):
     edit(copy, lambda tensors, _: tensors.update({f"model.layers.1.{name}": torch.ones(96)}))
     with pytest.raises(BraidError, match=f"unexpected tensor model.layers.1.{name}"):
         LLM(copy)
-
-
-@pytest.mark.parametrize("name", ["llama-biased", "mixtral"])
-def test_layers_beyond_the_configs_number_are_left_out(saved, tmp_path, caplog, name):
-    folder = shutil.copytree(saved(name)[1], tmp_path / "model")
-    edit(folder, lambda _, config: config.update(num_hidden_layers=1))
-    assert_matches(
-        folder, type(saved(name)[0]).from_pretrained(folder, dtype=saved(name)[0].dtype, experts_implementation="eager")
-    )
-    assert "does not call for (model.layers.1." in caplog.text
 
 
 def test_a_head_of_a_type_without_kernels_costs_the_drafts(headed, tmp_path, caplog):

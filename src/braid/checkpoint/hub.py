@@ -18,7 +18,7 @@ from braid.checkpoint.config import read_config
 from braid.checkpoint.gguf.companions import is_companion, is_mtp_head, mtp_files
 from braid.checkpoint.gguf.reader import SPLIT_SUFFIX
 from braid.checkpoint.safetensors.folder import LENGTH_BYTES, QUANTIZATION_FILES
-from braid.checkpoint.safetensors.index import INDEX
+from braid.checkpoint.safetensors.index import INDEX, WEIGHTS_KEY
 from braid.errors import BraidError
 
 logger = logging.getLogger("braid")
@@ -117,7 +117,9 @@ def _open_repository(repo: str, revision: str | None, headers_into: Path | None)
 def _download_model(repository: _Repository, quantization: str | None, weights: bool, vet: Vet | None) -> Path:
     files = repository.files
     if weights:
-        has_folder = INDEX in files or any(map(_SHARD.fullmatch, files))
+        suffixes = {PurePosixPath(file).suffix for file in files}
+        may_name_weights = "config.json" in files and ".safetensors" in suffixes and ".gguf" not in suffixes
+        has_folder = INDEX in files or any(map(_SHARD.fullmatch, files)) or may_name_weights
     else:
         has_folder = "tokenizer.json" in files or all(file in files for file in _VOCABULARY_FILES)
     if quantization or not has_folder:
@@ -162,8 +164,13 @@ def _text_files(files: list[str]) -> list[str]:
 
 def _download_weights(repository: _Repository) -> None:
     wanted = {file for file in repository.files if file in QUANTIZATION_FILES or _SHARD.fullmatch(file)}
-    if INDEX in repository.files:
-        weight_map = read_config(repository.fetch(INDEX)).section("weight_map")
+    index = INDEX
+    declared = read_config(repository.fetch("config.json")).text(WEIGHTS_KEY, "")
+    if declared in repository.files and declared.endswith((".safetensors", ".safetensors.index.json")):
+        wanted = {declared, *wanted.intersection(QUANTIZATION_FILES)}
+        index = declared
+    if index in repository.files and index.endswith(".json"):
+        weight_map = read_config(repository.fetch(index)).section("weight_map")
         listed = weight_map.values.values()
         wanted |= {file for file in repository.files if file.endswith(".safetensors") and file in listed}
     repository.fetch_all(sorted(wanted))

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -23,7 +22,6 @@ VISION_PART = "the vision encoder"
 AUDIO_PART = "the audio encoder"
 
 _MAX_TENSORS = 2**19
-_WORD_END = re.compile(r"[._]")  # in a tensor's name
 
 Stored = Weight | Callable[[tuple[int, ...]], Weight]  # a packed layer is put together once its shape is known
 WeightAndBias = tuple[Weight, Weight | None]
@@ -43,8 +41,6 @@ class WeightStore:
     taken: Account = field(default_factory=Account)  # shared by all scopes
     skipped: set[str] = field(default_factory=set)  # shared by all scopes
     is_gguf: bool = False
-    allows_strays: bool = False  # a *stray* is a tensor among the model's own that belongs to none that it takes
-    strays: set[str] = field(default_factory=set)  # found by `check_all_taken`
 
     def scope(self, name: str) -> "WeightStore":
         """Returns the store as this module sees it: every name gets the module's name in front."""
@@ -52,7 +48,7 @@ class WeightStore:
 
     def for_trial(self) -> "WeightStore":
         """Returns the store with an account of its own, so that what is taken from it does not count here."""
-        return replace(self, taken=Account(), skipped=set(), strays=set())
+        return replace(self, taken=Account(), skipped=set())
 
     def __contains__(self, name: str) -> bool:
         return self._stored(name) in self.tensors
@@ -143,15 +139,13 @@ class WeightStore:
         return any(name.startswith(prefixes) for name in self.tensors)
 
     def left_out(self) -> str:
-        """Describes the other parts and the strays that are not taken. The text is empty if there are none."""
+        """Describes the other parts that are stored and not taken. The text is empty if there are none."""
         unused = self._unused(filter(self._is_of_other_part, self.tensors))
         descriptions = []
         for part, prefixes in self.other_parts.items():
             patterns = [f"{prefix}*" for prefix in prefixes if any(name.startswith(prefix) for name in unused)]
             if patterns:
                 descriptions.append(f"{part} ({' '.join(patterns)})")
-        if self.strays:
-            descriptions.append(f"what the config does not call for ({_first_of(sorted(self.strays))})")
         return ", ".join(descriptions)
 
     def check_all_taken(self, part: str | None = None) -> None:
@@ -160,12 +154,9 @@ class WeightStore:
             unused = self._unused(name for name in self.tensors if name.startswith(self.other_parts[part]))
         else:
             unused = [name for name in self._unused(self.tensors) if not self._is_of_other_part(name)]
-            if unused and self.allows_strays:
-                owners = {name.removesuffix(".weight") for name in self.taken.stored_names()}
-                self.strays.update(name for name in unused if not _alters_any(name, owners))
-                unused = [name for name in unused if name not in self.strays]
         if unused:
-            raise BraidError(f"{self.source}: unexpected tensor {_first_of(unused)}, for which the model has no place")
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise BraidError(f"{self.source}: unexpected tensor {unused[0]}{others}, for which the model has no place")
 
     def _stored(self, name: str) -> str:
         return self.stored_name(self.prefix + name)
@@ -228,17 +219,6 @@ class WeightStore:
                 f"but the config implies {list(shape)}"
             )
         return replace(found, shape=shape)
-
-
-def _first_of(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
-
-
-def _alters_any(name: str, owners: Collection[str]) -> bool:
-    """Tells whether a tensor is an adapter, or is named after one of these weights, as its bias or its scales are."""
-    if name.endswith("._extra_state"):  # Transformer Engine's notes on training
-        return False
-    return "lora_" in name or any(name[: end.start()] in owners for end in _WORD_END.finditer(name))
 
 
 def _has_same_rows(weight: Weight, shape: tuple[int, ...]) -> bool:

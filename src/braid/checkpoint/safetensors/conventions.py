@@ -62,7 +62,7 @@ def open_model_folder(folder: Path, config: Config, named: Path | None, conventi
     prefixes = find_prefixes(weights.tensors, conventions.prefixes)
     for part, found in extra_parts(weights.tensors, prefixes, known=other_parts).items():
         other_parts[part] = (*other_parts.get(part, ()), *found)
-    return replace(weights, other_parts=other_parts, allows_strays=True)
+    return replace(weights, other_parts=other_parts)
 
 
 def open_folder(folder: Path, config: Config, named: Path | None, conventions: FolderConventions) -> WeightStore:
