@@ -8,6 +8,7 @@ import pytest
 from braid.server.errors import ApiError
 from braid.server.routes.anthropic import MessagesBody
 from braid.server.routes.responses import ResponsesBody
+from braid.text.messages import normalize
 
 HI = {"role": "user", "content": "Hi"}
 FUNCTIONS = [{"type": "function", "name": f"f{number}"} for number in range(400)]
@@ -29,6 +30,20 @@ def test_references_to_namespaces_are_limited(fields):
     body = ResponsesBody.model_validate({"input": "Hi", "tools": [NAMESPACE | {"tools": FUNCTIONS}], **fields})
     with pytest.raises(ApiError, match="more than 131,072 tools"):
         body.translate(service=None)
+
+
+def test_a_namespace_cannot_repeat_its_name_without_end():
+    tools = [{"type": "namespace", "name": letter * 1000, "tools": FUNCTIONS} for letter in "abc"]
+    with pytest.raises(ApiError, match="1,048,576 characters"):
+        ResponsesBody.model_validate({"input": "Hi", "tools": tools}).translate(service=None)
+
+
+@pytest.mark.parametrize("value", ["[" * 400 + "]" * 400, '"\\ud800"', '{"\\udfff": 1}'], ids=["deep", "text", "key"])
+def test_arguments_that_no_template_can_render_stay_text(value):
+    arguments = f'{{"a": {value}}}'
+    call = {"function": {"name": "find", "arguments": arguments}}
+    (message,) = normalize([{"role": "assistant", "tool_calls": [call]}], part_separator="")
+    assert message["tool_calls"][0]["function"]["arguments"] == {"unparsed_arguments": arguments}
 
 
 def test_a_tool_cannot_be_described_again_without_end():

@@ -1,6 +1,7 @@
 """Conversations in OpenAI's form, checked and put into the form that templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,8 @@ from braid.errors import BraidError
 
 Message = Mapping[str, Any]
 
+_MAX_ARGUMENT_DEPTH = 200
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
 _ROLES_OF_HISTORY = ("assistant", "tool")  # whose messages a user cannot take back, so that none may be refused
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type of part
@@ -87,7 +90,20 @@ def _arguments(given: object) -> Mapping[str, Any]:
     arguments = given
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
-            arguments = json.loads(given)
+            parsed = json.loads(given)
+            if _is_renderable(parsed):
+                arguments = parsed
     if isinstance(arguments, Mapping):
         return arguments
     return {"unparsed_arguments": given}
+
+
+def _is_renderable(value: object, depth: int = 0) -> bool:
+    """Returns whether parsed JSON is free of deep nesting and of halves of characters, which its escapes can spell."""
+    if depth > _MAX_ARGUMENT_DEPTH:
+        return False
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return all(_is_renderable(item, depth + 1) for item in value)
+    return not (isinstance(value, str) and _SURROGATE.search(value))

@@ -14,6 +14,7 @@ from braid.server.routes.unions import ByType, Other
 from braid.server.wire import Body, Items, Json
 
 MAX_NAME_CHARACTERS = 1024
+MAX_ALL_NAMES_CHARACTERS = 2**20  # a namespace's name is repeated in that of each of its tools
 MAX_REFERENCED_TOOLS = 2**17  # by all of a request's references, each of which may stand for many
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
@@ -167,6 +168,7 @@ class Catalogue:
         self._addresses: dict[str, Address] = {}
         self._members: dict[str, list[str]] = {}  # the names in each namespace
         self._by_short_name: dict[str, list[str]] = {}  # the same names, by the names that they have in there
+        self._num_name_characters = 0
         self._num_referenced = 0
 
     def declare(self, tools: list[Tool]) -> None:
@@ -246,6 +248,10 @@ class Catalogue:
         name = self.name_of(address)
         while name in self._addresses:
             name += f"_{len(self._addresses)}"
+        self._num_name_characters += len(name)
+        if self._num_name_characters > MAX_ALL_NAMES_CHARACTERS:
+            message = f"tools: their names have more than {MAX_ALL_NAMES_CHARACTERS:,} characters together"
+            raise ApiError(400, message, "tools")
         self._names[address] = name
         self._addresses[name] = address
         if address.namespace:
