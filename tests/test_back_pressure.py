@@ -62,7 +62,8 @@ def test_a_stream_in_python_goes_on_while_its_reader_is_elsewhere(folder):
 
 
 def test_a_client_that_reads_nothing_is_cut_off(folder):
-    fields = {"prompt": "a", "n": 64, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True, "stream": True}
+    fields = {"prompt": "a" * 190, "echo": True, "logprobs": 20}  # the echoes fill the socket at once
+    fields |= {"n": 64, "max_tokens": 800, "ignore_eos": True, "stream": True}
     body = json.dumps(fields).encode()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-request-id: deaf\r\nContent-Length: {len(body)}\r\n\r\n"
     constants = {"server.connection.UNREAD_SECONDS": 2, "server.connection.CHECK_SECONDS": 0.1}
