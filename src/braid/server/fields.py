@@ -41,7 +41,7 @@ class Screened(Body):
         for base in reversed(cls.__mro__):
             harmless |= vars(base).get("harmless", set())
             refused |= vars(base).get("refused", {})
-        honoured = {each for name, field in cls.model_fields.items() for each in _names_of(name, field)}
+        honoured = {spelling for name, field in cls.model_fields.items() for spelling in _names_of(name, field)}
         cls.harmless = harmless - honoured
         cls.refused = {name: refusal for name, refusal in refused.items() if name not in honoured}
         cls.known = honoured | harmless | refused.keys()

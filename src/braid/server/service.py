@@ -302,8 +302,8 @@ def _as_sent_back(answer: Answer, history: list[dict[str, Any]]) -> dict[str, An
     """Returns an answer as the client's next request will have it: with its reasoning, unless earlier ones lack it."""
     message = {"role": "assistant", "content": "".join(text for kind, text in answer.parts if kind == "content")}
     reasoning = "".join(text for kind, text in answer.parts if kind == "reasoning")
-    earlier = [each for each in history if each["role"] == "assistant"]
-    keeps_reasoning = not earlier or any(each.get("reasoning_content") or each.get("reasoning") for each in earlier)
+    earlier = [message for message in history if message["role"] == "assistant"]
+    keeps_reasoning = not earlier or any(reply.get("reasoning_content") or reply.get("reasoning") for reply in earlier)
     if reasoning and keeps_reasoning:
         message["reasoning_content"] = reasoning
     return message

@@ -189,7 +189,7 @@ def _with_single_calls(messages: History) -> History:
         turns[0] = [message | {"tool_calls": calls[:1]}]
         for number, result in enumerate(results):
             turns[places.get(result.get("tool_call_id"), min(number, len(calls) - 1))].append(result)
-        adapted += [each for turn in turns for each in turn]
+        adapted += [message for turn in turns for message in turn]
     return adapted
 
 

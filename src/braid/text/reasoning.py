@@ -81,7 +81,7 @@ def _switch(source: str) -> str:
 
 def _nearest_effort(source: str, effort: str) -> str:
     """Returns the known effort that is nearest to this one, and the greater of two. Only "none" becomes "none"."""
-    known = [each for each in _known_efforts(source) if each != "none" or effort == "none"]
+    known = [level for level in _known_efforts(source) if level != "none" or effort == "none"]
     if effort not in EFFORTS or not known:
         return effort
     return min(reversed(known), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))

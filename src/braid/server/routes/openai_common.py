@@ -47,7 +47,7 @@ def token_logprobs(
         }
 
     best = sorted(entries, key=lambda each: entries[each].rank)[:num_top]
-    return described(token) | {"top_logprobs": [described(each) for each in best]}
+    return described(token) | {"top_logprobs": [described(candidate) for candidate in best]}
 
 
 def prompt_fields(body: OpenAIBody, result: RequestOutput) -> Json:
