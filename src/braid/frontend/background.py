@@ -288,7 +288,7 @@ class _Stepper:
             if self._make_probe is not None:
                 self._probe(self._make_probe())
         else:
-            if self._num_failed_probes and any(each.choices[0].finish_reason for each in self._touched):
+            if self._num_failed_probes and any(request.choices[0].finish_reason for request in self._touched):
                 self._num_failed_probes = 0
 
     def _probe(self, request: Request) -> None:

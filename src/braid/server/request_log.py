@@ -35,7 +35,7 @@ class Counts(NamedTuple):
 
 def excerpt(text: str, max_characters: int = _MAX_NAME_CHARACTERS) -> str:
     """Returns the start of a client's text, with line breaks, escape codes and the like spelled out."""
-    start = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:max_characters])
+    start = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:max_characters])
     return start + "..." if len(text) > max_characters else start
 
 

@@ -284,7 +284,8 @@ class Service:
 
 def _check_arguments(messages: list[dict[str, Any]], max_brackets: int) -> None:
     """Refuses calls with too many arrays and objects. Their arguments are text to a body's limits, yet get parsed."""
-    arguments = (call["function"].get("arguments") for each in messages for call in each.get("tool_calls") or ())
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    arguments = (call["function"].get("arguments") for call in calls)
     num_brackets = sum(text.count("[") + text.count("{") for text in arguments if isinstance(text, str))
     if num_brackets > max_brackets:
         raise BraidError(f"the arguments of the conversation's calls have more than {max_brackets:,} opening brackets")

@@ -80,7 +80,8 @@ class Toolbox:
         }
 
     def _tools(self, names: Set[str]) -> list[Json]:
-        return [{"type": "function", "function": each} for name, each in self._functions.items() if name in names]
+        functions = (function for name, function in self._functions.items() if name in names)
+        return [{"type": "function", "function": function} for function in functions]
 
     def _told(self, text: str) -> str:
         """Counts a change and returns its text, which may be far longer than the reference that asked for it."""

@@ -33,7 +33,8 @@ class ThinkingConfig(Screened):
 
     def is_on_after(self, messages: list[Json]) -> bool:
         if self.type == "between_tools":
-            return next((each["role"] for each in reversed(messages) if each["role"] != "system"), None) == "tool"
+            roles = [message["role"] for message in messages if message["role"] != "system"]
+            return roles[-1:] == ["tool"]
         return self.type != "disabled"
 
 
@@ -78,6 +79,7 @@ class CountBody(ExtraBody):
         return self.context_management.apply(service, chat, history.loading_call_ids)
 
     def _chat(self) -> tuple[Chat, History]:
+        """Returns the service's request before any edit, and the history that its messages were read into."""
         toolbox = toolbox_of(self.tools)
         history = History(toolbox)
         history.read(self.system, self.messages)

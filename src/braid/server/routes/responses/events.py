@@ -142,8 +142,8 @@ class ResponseWriter:
         blocks = Blocks(self._reply, self._logprobs.add if self._logprobs else None)
         async for change, block, text in blocks:
             events_of = self._call_events if block.kind == "call" else self._text_events
-            for each in events_of(change, block, text):
-                yield each
+            for new_event in events_of(change, block, text):
+                yield new_event
             if change == "close":
                 self._growing = None
                 self._item["status"] = "incomplete" if block.is_cut else "completed"

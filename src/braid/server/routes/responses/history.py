@@ -89,7 +89,8 @@ class History:
     def _update_tools(self, update: ToolUpdate) -> None:
         toolbox = self._catalogue.toolbox
         added = [name for entry in update.replace or update.add for name in self._names_of(entry)]
-        texts = [toolbox.withdraw(name) for each in update.remove for name in self._catalogue.names_of(each)]
+        removed = (name for reference in update.remove for name in self._catalogue.names_of(reference))
+        texts = [toolbox.withdraw(name) for name in removed]
         if update.replace is not None:
             texts += [toolbox.withdraw(name) for name in sorted(toolbox.callable_names() - set(added))]
         texts += [toolbox.load(name) for name in added]

@@ -215,7 +215,7 @@ class Catalogue:
         if name in self._addresses:
             return self._addresses[name]
         namespace, _, short_name = name.rpartition(".")
-        candidates = [self._addresses[each] for each in self._by_short_name.get(short_name, [])]
+        candidates = [self._addresses[full_name] for full_name in self._by_short_name.get(short_name, [])]
         matches = [address for address in candidates if namespace in ("", address.namespace)]
         return matches[0] if len(matches) == 1 else Address("function", name)
 
