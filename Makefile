@@ -4,7 +4,7 @@ PROMPT ?= What is the capital of France?
 # The environment with the test tools. Name another to use it as it is.
 VENV ?= .venv
 
-NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/support/native/*.cpp tests/support/native/*.h)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 TOOLS := $(if $(filter .venv,$(VENV)),.venv/installed-dev)
