@@ -62,15 +62,13 @@ class Batch:
     positions: Ints = _empty_by_default()  # [rows] where each token is in the cache; consecutive within a sequence
     rope_positions: Ints = _empty_by_default()  # [rows] how far RoPE turns each token; empty if that is `positions`
     row_starts: Ints  # [sequences + 1]
-    logit_rows: Ints = (
-        _empty_by_default()
-    )  # the rows whose logits are wanted, which are the last ones of their sequences
+    # The rows whose logits are wanted, which are the last ones of their sequences.
+    logit_rows: Ints = _empty_by_default()
 
     # Float32 arrays [rows, width] by name, which `Ops.input` reads.
     inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
-    embedded_rows: Ints = (
-        _empty_by_default()
-    )  # the rows whose embedding is given in the input EMBEDDINGS, and not looked up
+    # The rows whose embedding is given in the input EMBEDDINGS, and not looked up.
+    embedded_rows: Ints = _empty_by_default()
 
     pages: Ints = _empty_by_default()
     page_starts: Ints  # [sequences + 1]
