@@ -91,6 +91,8 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Returns the chunks of the next batch. The cache has room for each."""
+        if chunks := self._schedule_lone_stream():
+            return chunks
         if not self.has_requests:
             return self._schedule_idle_work()
         if self._idle_work:
@@ -119,6 +121,17 @@ class Scheduler:
         if not chunks and not self.in_flight:  # no step will come to pay the debts off
             self.debts.forgive()
         return chunks
+
+    def _schedule_lone_stream(self) -> list[Chunk]:
+        """Returns the chunk of a stream that has the engine to itself, if it fits. There is then nothing to weigh."""
+        running = self.running
+        if len(running) != 1 or self.waiting or self.in_flight or self._idle_work:
+            return []
+        if running[0].is_paused or not is_stream(running[0]):
+            return []
+        self.debts.forgive()
+        chunks = divide(self._empty_batch(), running, {}, self.draft_length)
+        return [chunk for chunk in chunks if self._reserve(chunk)]
 
     def _empty_batch(self) -> Room:
         """Returns the room in the next batch before it has any chunk."""
